@@ -1,0 +1,18 @@
+"""The error that commands print as one line instead of a traceback."""
+
+import importlib
+from types import ModuleType
+
+
+class UserError(Exception):
+    """Something the user can mend. The message names the cause and the fix."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional package, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f'{error.name} is not installed: run pip install ".[{extra}]" in the a2c-vec checkout'
+        ) from error
