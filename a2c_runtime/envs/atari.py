@@ -1,0 +1,48 @@
+"""The standard Atari preprocessing, for one game and for ale-py's own vector class."""
+
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from a2c_runtime.envs.config import EnvConfig
+from a2c_runtime.errors import require
+
+FRAME_SKIP = 4
+FRAME_STACK = 4
+NOOP_MAX = 30
+
+
+def is_game(spec: EnvSpec, config: EnvConfig) -> bool:
+    """Whether this is an Atari game seen through its screen. Naming an `obs_type` asks for the raw env."""
+    return spec.entry_point == "ale_py.env:AtariEnv" and "obs_type" not in spec.kwargs | config.env_kwargs
+
+
+def frames(config: EnvConfig) -> int:
+    return config.frame_stack if config.frame_stack > 1 else FRAME_STACK
+
+
+def make_game(spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
+    require("cv2", "atari")
+    _silence()
+    env = gym.make(spec, **kwargs | {"frameskip": 1})
+    return gym.wrappers.AtariPreprocessing(env, noop_max=NOOP_MAX, frame_skip=kwargs.get("frameskip", FRAME_SKIP))
+
+
+def vector_kwargs(config: EnvConfig, threads: int) -> dict[str, Any]:
+    """What makes AtariVectorEnv play the game that `make_game` does."""
+    _silence()
+    kwargs = {
+        "frameskip": FRAME_SKIP,
+        "stack_num": frames(config),
+        "noop_max": NOOP_MAX,
+        "use_fire_reset": False,
+        "reward_clipping": False,
+        "num_threads": threads,
+    }
+    return kwargs | config.env_kwargs
+
+
+def _silence() -> None:
+    ale = require("ale_py", "atari")
+    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)

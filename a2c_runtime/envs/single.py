@@ -1,0 +1,111 @@
+"""One env, as Gymnasium implements it, with a run's options applied."""
+
+import dataclasses
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+
+from a2c_runtime.envs import atari
+from a2c_runtime.envs.config import EnvConfig
+from a2c_runtime.envs.tidy import MASK, Tidy, failure
+from a2c_runtime.errors import UserError, require
+
+
+class Recipe:
+    """A config with its names looked up, so that another process can build the same envs from a pickle of it."""
+
+    def __init__(self, config: EnvConfig):
+        self.config = config
+        self.spec = None if config.factory else _find_spec(config.env_id)
+        self.wrappers = [_load(name, "--wrappers") for name in config.wrappers]
+        self.is_atari = self.spec is not None and atari.is_game(self.spec, config)
+
+    def build(self, index: int | None = None, render_mode: str | None = None) -> gym.Env:
+        config = self.config
+        name = config.env_id if index is None else f"{config.env_id} (env {index})"
+        try:
+            env = self._bare(render_mode)
+            for wrapper in self.wrappers:
+                env = wrapper(env)
+            if not isinstance(env, gym.Env):
+                raise UserError(f"a factory or wrapper must return a gymnasium.Env, not {type(env).__name__}")
+            env = Tidy(env, config, name)
+            if config.max_episode_steps and (config.factory or self.is_atari):
+                env = gym.wrappers.TimeLimit(env, config.max_episode_steps)
+            frames = atari.frames(config) if self.is_atari else config.frame_stack
+            return _stack_frames(env, frames) if frames > 1 else env
+        except gym.error.DependencyNotInstalled as error:
+            package = str(self.spec and self.spec.entry_point).removeprefix("gymnasium.envs.").partition(".")[0]
+            if package in ("box2d", "mujoco"):
+                require({"box2d": "Box2D"}.get(package, package), package)
+            raise failure(f"{name} could not be created", error) from error
+        except Exception as error:
+            raise failure(f"{name} could not be created", error) from error
+
+    def _bare(self, render_mode: str | None) -> gym.Env:
+        config = self.config
+        if config.factory:
+            return config.factory(**config.env_kwargs)
+        assert self.spec is not None
+        kwargs = config.env_kwargs | ({"render_mode": render_mode} if render_mode else {})
+        if self.is_atari:
+            return atari.make_game(self.spec, kwargs)
+        return gym.make(self.spec, **{"max_episode_steps": config.max_episode_steps} | kwargs)
+
+
+def time_limit(env: gym.Env) -> int | None:
+    """The tightest TimeLimit around `env`."""
+    limits = []
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.wrappers.TimeLimit):
+            limits.append(env._max_episode_steps)
+        env = env.env
+    return min(limits, default=None)
+
+
+def _stack_frames(env: gym.Env, frames: int) -> gym.Env:
+    single = env.observation_space
+    env = gym.wrappers.FrameStackObservation(env, frames)
+    stacked = env.observation_space
+    if isinstance(single, gym.spaces.Dict) and isinstance(stacked, gym.spaces.Dict) and MASK in single.spaces:
+        space = gym.spaces.Dict(list((stacked.spaces | {MASK: single[MASK]}).items()))
+        return gym.wrappers.TransformObservation(env, lambda obs: obs | {MASK: obs[MASK][-1]}, space)
+    return env
+
+
+def _find_spec(env_id: str) -> EnvSpec:
+    module, _, name = env_id.rpartition(":")
+    if module:
+        _load(module, "--env-id")
+    elif name not in gym.registry:
+        if name.startswith("ALE/") or "NoFrameskip-" in name:
+            require("ale_py", "atari")
+        elif name.startswith(("MiniGrid-", "BabyAI-")):
+            require("minigrid", "minigrid")
+    try:
+        namespace, base, version = parse_env_id(name)
+        spec = gym.spec(get_env_id(namespace, base, find_highest_version(namespace, base)) if version is None else name)
+    except gym.error.Error as error:
+        hint = "For an env of your own, use --env-id module:Name-v0"
+        raise UserError(f"unknown env id {env_id!r}: {' '.join(str(error).split())} {hint}") from error
+    entry_point = spec.entry_point
+    if isinstance(entry_point, str) and entry_point.startswith("__main__:"):  # workers do not import the script
+        entry_point = _load(entry_point, "--env-id")
+    return dataclasses.replace(spec, entry_point=entry_point, order_enforce=False, disable_env_checker=True)
+
+
+def _load(name: str, flag: str) -> Callable[..., Any]:
+    """Import "module" or "module:attribute", from the current folder too."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    importlib.invalidate_caches()
+    try:
+        return pkgutil.resolve_name(name)
+    except Exception as error:
+        raise failure(f"{flag}: {name} could not be imported", error) from error

@@ -1,0 +1,165 @@
+"""The wrapper that turns whatever an env returns into exactly what its spaces promise."""
+
+import inspect
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from a2c_runtime.envs.config import EnvConfig
+from a2c_runtime.errors import UserError
+
+MASK = "action_mask"
+ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class Tidy(gym.Wrapper):
+    """Fresh observations of the space's shape and dtype, float rewards, bool flags and a short `info`.
+
+    Of `info` there remain the action mask, as one flat bool array, and the logged keys, as floats.
+    Any failure becomes a UserError that starts with `name`.
+    """
+
+    def __init__(self, env: gym.Env, config: EnvConfig, name: str):
+        super().__init__(env)
+        self._name = name
+        self._log_info = config.log_info
+        self.observation_space = _kept(env.observation_space, config.obs_keys)
+        self._convert = _converter(self.observation_space, "observation")
+        _converter(env.action_space, "action")  # refuses a space that cannot be batched
+        self._mask_size = mask_size(env.action_space)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        try:
+            arguments: dict[str, Any] = {} if options is None else {"options": options}
+            if seed is not None:
+                # For envs that draw from np_random but take no seed, or do not pass it on.
+                gym.Env.reset(self.unwrapped, seed=seed)
+                parameters = inspect.signature(self.env.reset).parameters
+                if "seed" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+                    arguments["seed"] = seed
+            result = self.env.reset(**arguments)
+            if not isinstance(result, tuple | list) or len(result) != 2:
+                raise UserError("it must return (observation, info)")
+            return self._convert(result[0]), self._short_info(result[1])
+        except Exception as error:
+            raise failure(f"{self._name} failed in reset()", error) from error
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        try:
+            result = self.env.step(action)
+            if len(result) != 5:
+                raise UserError("it must return (observation, reward, terminated, truncated, info)")
+            obs, reward, terminated, truncated, info = result
+            return (
+                self._convert(obs),
+                reward if type(reward) is float else _number(reward, "the reward"),
+                bool(terminated),
+                bool(truncated),
+                self._short_info(info) if info else {},
+            )
+        except Exception as error:
+            raise failure(f"{self._name} failed in step()", error) from error
+
+    def _short_info(self, info: Any) -> dict[str, Any]:
+        short: dict[str, Any] = {}
+        if hasattr(info, "get"):
+            for key in self._log_info:
+                if info.get(key) is not None:
+                    short[key] = _number(info[key], f"info[{key!r}], which --log-info names,")
+            if info.get(MASK) is not None:
+                short[MASK] = mask = _flat_mask(info[MASK], self.action_space)
+                if mask.size != self._mask_size:
+                    raise UserError(
+                        f"its {MASK} has {mask.size} entries, and {self.action_space} needs {self._mask_size}"
+                    )
+        return short
+
+
+def failure(what: str, error: BaseException) -> UserError:
+    """One line that says what failed, why and where."""
+    if isinstance(error, UserError):
+        return UserError(f"{what}: {error}")
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    cause = " ".join(str(error).split())
+    return UserError(f"{what}: {type(error).__name__}: {cause} ({frame.filename}, line {frame.lineno})")
+
+
+def mask_size(space: gym.Space) -> int:
+    """The length of a flat action mask: an entry for each choice of each Discrete and MultiDiscrete part."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return sum(map(mask_size, space.values() if isinstance(space, spaces.Dict) else space))
+    return spaces.flatdim(space) if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else 0
+
+
+def _flat_mask(mask: Any, space: gym.Space | None = None) -> np.ndarray:
+    """Flatten a mask that is nested as `space.sample` takes it; a part left out or None allows everything."""
+    if mask is None and space is not None:
+        return np.ones(mask_size(space), bool)
+    if isinstance(space, spaces.Dict) and isinstance(mask, dict):
+        return np.concatenate([_flat_mask(mask.get(key), part) for key, part in space.items()])
+    if isinstance(mask, tuple | list) and not np.isscalar(mask[0]):
+        parts = space if isinstance(space, spaces.Tuple) and len(space) == len(mask) else [None] * len(mask)
+        return np.concatenate([_flat_mask(*pair) for pair in zip(mask, parts, strict=True)])
+    return _array(mask).astype(bool).ravel()
+
+
+def _kept(space: gym.Space, keys: tuple[str, ...]) -> gym.Space:
+    if not keys:
+        return space
+    if not isinstance(space, spaces.Dict):
+        raise UserError(f"--obs-keys needs a Dict observation, and this one is {space}")
+    if unknown := [key for key in keys if key not in space.spaces]:
+        raise UserError(f"--obs-keys names {', '.join(unknown)}, but the observation's keys are {list(space)}")
+    return spaces.Dict([(key, part) for key, part in space.items() if key in keys or key == MASK])
+
+
+def _converter(space: gym.Space, name: str) -> Callable[[Any], Any]:
+    """A function that copies a value into the structure, shapes and dtypes of `space`."""
+    if isinstance(space, spaces.Dict):
+        by_key = {key: _converter(part, f"{name}[{key!r}]") for key, part in space.items()}
+        return lambda value: {key: convert(value[key]) for key, convert in by_key.items()}
+    if isinstance(space, spaces.Tuple):
+        in_order = [_converter(part, f"{name}[{i}]") for i, part in enumerate(space)]
+        return lambda value: tuple(convert(part) for convert, part in zip(in_order, value, strict=True))
+    if not isinstance(space, ARRAY_SPACES):
+        fix = "keep only the other keys with --obs-keys, or convert" if name.startswith("observation") else "convert"
+        raise UserError(f"{name} is a {type(space).__name__}, which cannot be learned: {fix} it with --wrappers")
+    shape, dtype = space.shape, np.dtype(space.dtype)
+    squeezed = tuple(size for size in shape if size != 1)
+
+    def convert(value: Any) -> Any:
+        if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
+            return value.copy()
+        array = _array(value)
+        if array.shape != shape:
+            # Only reshape where the order of the numbers is beyond doubt: (H, W, C) is not (C, H, W).
+            given = array.squeeze().shape
+            if given != squeezed and (array.size != np.prod(shape) or min(len(given), len(squeezed)) > 1):
+                raise UserError(f"{name} has shape {array.shape}, but its space says {shape}")
+            array = array.reshape(shape)
+        if dtype.kind == "f" or array.dtype == dtype:
+            return array.astype(dtype)[()]
+        with np.errstate(invalid="ignore"):
+            cast = array.astype(dtype)
+        if (changed := cast != array).any():
+            raise UserError(f"{name} holds {array[changed][0]}, which its space's {dtype} cannot: use a float32 Box")
+        return cast[()]
+
+    return convert
+
+
+def _array(value: Any) -> np.ndarray:
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+
+
+def _number(value: Any, name: str) -> float:
+    if isinstance(value, float | int):
+        return float(value)
+    try:
+        return float(_array(value).item())
+    except (TypeError, ValueError):
+        raise UserError(f"{name} must be one number, not {value!r:.60}") from None
