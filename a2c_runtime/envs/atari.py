@@ -1,4 +1,4 @@
-"""The standard Atari preprocessing, for one game and for ale-py's own vector class."""
+"""The standard Atari preprocessing, for one game and for the vector classes of ale-py and EnvPool."""
 
 from typing import Any
 
@@ -39,6 +39,23 @@ def vector_kwargs(config: EnvConfig, threads: int) -> dict[str, Any]:
         "use_fire_reset": False,
         "reward_clipping": False,
         "num_threads": threads,
+    }
+    if config.max_episode_steps:
+        kwargs["max_num_frames_per_episode"] = config.max_episode_steps * FRAME_SKIP
+    return kwargs | config.env_kwargs
+
+
+def envpool_kwargs(spec: EnvSpec, config: EnvConfig) -> dict[str, Any]:
+    """The same for EnvPool."""
+    kwargs = {
+        "frame_skip": FRAME_SKIP,
+        "stack_num": frames(config),
+        "noop_max": NOOP_MAX,
+        "use_fire_reset": False,
+        "reward_clip": False,
+        "episodic_life": False,
+        "repeat_action_probability": spec.kwargs["repeat_action_probability"],
+        "max_episode_steps": config.max_episode_steps or spec.kwargs["max_num_frames_per_episode"] // FRAME_SKIP,
     }
     return kwargs | config.env_kwargs
 

@@ -26,10 +26,23 @@ class Recipe:
         self.wrappers = [_load(name, "--wrappers") for name in config.wrappers]
         self.is_atari = self.spec is not None and atari.is_game(self.spec, config)
 
+    def name(self, first: int, last: int | None = None) -> str:
+        """What to call these envs in a message."""
+        return f"{self.config.env_id} ({f'env {first}' if last in (None, first) else f'envs {first} to {last}'})"
+
+    def is_importable(self) -> bool:
+        """Whether another process finds the env by name alone, so that nothing of this program travels with it."""
+        named = self.spec and (isinstance(self.spec.entry_point, str) or ":" in self.config.env_id)
+        return bool(named) and not any(
+            name.startswith("__main__") for name in (self.config.env_id, *self.config.wrappers)
+        )
+
     def build(self, index: int | None = None, render_mode: str | None = None) -> gym.Env:
         config = self.config
-        name = config.env_id if index is None else f"{config.env_id} (env {index})"
+        name = config.env_id if index is None else self.name(index)
         try:
+            if self.spec and ":" in config.env_id:  # in a worker too, for whatever else the module registers
+                importlib.import_module(config.env_id.partition(":")[0])
             env = self._bare(render_mode)
             for wrapper in self.wrappers:
                 env = wrapper(env)
@@ -57,6 +70,17 @@ class Recipe:
         if self.is_atari:
             return atari.make_game(self.spec, kwargs)
         return gym.make(self.spec, **{"max_episode_steps": config.max_episode_steps} | kwargs)
+
+
+def make_env(config: EnvConfig, render_mode: str | None = None) -> gym.Env:
+    """One env that gives the observations that training gets, for evaluation and videos."""
+    if is_godot(config):
+        raise UserError("a Godot game cannot run as a single env: export the policy and play it in the game")
+    return Recipe(config).build(render_mode=render_mode)
+
+
+def is_godot(config: EnvConfig) -> bool:
+    return config.factory is None and config.env_id.partition(":")[0] == "godot"
 
 
 def time_limit(env: gym.Env) -> int | None:

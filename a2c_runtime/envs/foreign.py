@@ -1,0 +1,100 @@
+"""Vector envs that others have written: an env's own vector class, and EnvPool."""
+
+import copy
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_space
+
+from a2c_runtime.envs import atari
+from a2c_runtime.envs.single import Recipe
+from a2c_runtime.envs.sync import Step
+from a2c_runtime.envs.tidy import MASK, failure
+from a2c_runtime.errors import UserError, require
+
+
+def entry_point(recipe: Recipe, num_envs: int, threads: int) -> gym.vector.VectorEnv:
+    config, spec = recipe.config, recipe.spec
+    assert spec is not None
+    if spec.vector_entry_point is None:
+        raise UserError(f"{config.env_id} has no vector class of its own: use --vector auto")
+    kwargs = _options(recipe)
+    if recipe.is_atari:
+        kwargs = atari.vector_kwargs(config, threads)
+    elif "ale_py" in str(spec.vector_entry_point):
+        raise UserError("ale-py's vector class always preprocesses the screen: with obs_type, use --vector auto")
+    try:
+        envs = gym.make_vec(spec, num_envs, "vector_entry_point", **kwargs)
+    except Exception as error:
+        raise failure(f"the vector class of {config.env_id} could not be created", error) from error
+    if AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)) != AutoresetMode.NEXT_STEP:
+        envs.close()
+        raise UserError(f"the vector class of {config.env_id} does not use next-step autoreset: use --vector auto")
+    return Foreign(envs, recipe, num_envs, envs.single_observation_space, envs.single_action_space)
+
+
+def envpool(recipe: Recipe, num_envs: int, threads: int, seed: int) -> gym.vector.VectorEnv:
+    config, spec = recipe.config, recipe.spec
+    assert spec is not None
+    library = require("envpool", "envpool")
+    task, kwargs = spec.id.removeprefix("ALE/"), spec.kwargs | _options(recipe)
+    if task not in library.list_all_envs() or not str(spec.entry_point).startswith(("gymnasium.", "ale_py.")):
+        raise UserError(f"EnvPool has no version of {config.env_id}: use --vector auto")
+    if recipe.is_atari:
+        kwargs = atari.envpool_kwargs(spec, config)
+    elif spec.max_episode_steps:
+        kwargs.setdefault("max_episode_steps", spec.max_episode_steps)
+    try:
+        envs = library.make_gymnasium(task, num_envs=num_envs, num_threads=threads, seed=seed, **kwargs)
+    except Exception as error:
+        raise failure(f"EnvPool could not create {config.env_id}", error) from error
+    with recipe.build() as own:  # the policy is evaluated on Gymnasium's env, so it takes that one's spaces
+        spaces = own.observation_space, own.action_space
+    if (envs.observation_space.shape, envs.action_space.shape) != (spaces[0].shape, spaces[1].shape):
+        raise UserError(f"EnvPool's {task} has other spaces than Gymnasium's: use --vector auto")
+    return Foreign(envs, recipe, num_envs, *spaces, takes_seed=False)
+
+
+def _options(recipe: Recipe) -> dict[str, Any]:
+    limit = recipe.config.max_episode_steps
+    return recipe.config.env_kwargs | ({"max_episode_steps": limit} if limit else {})
+
+
+class Foreign(gym.vector.VectorEnv):
+    """Holds someone else's vector env to what the other backends promise."""
+
+    def __init__(
+        self, envs: Any, recipe: Recipe, num_envs: int, obs: gym.Space, action: gym.Space, takes_seed: bool = True
+    ):
+        self.envs, self.num_envs = envs, num_envs
+        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+        self.single_observation_space, self.single_action_space = obs, action
+        self.observation_space, self.action_space = batch_space(obs, num_envs), batch_space(action, num_envs)
+        self._name, self._keys, self._takes_seed = recipe.config.env_id, (MASK, *recipe.config.log_info), takes_seed
+        self._everyone = np.ones(num_envs, bool)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        try:
+            obs, info = self.envs.reset(seed=seed) if self._takes_seed else self.envs.reset()
+        except Exception as error:
+            raise failure(f"{self._name} failed in reset()", error) from error
+        return obs, self._short_info(info)
+
+    def step(self, actions: Any) -> Step:
+        try:
+            obs, rewards, terminated, truncated, info = self.envs.step(copy.deepcopy(actions))
+        except Exception as error:
+            raise failure(f"{self._name} failed in step()", error) from error
+        return obs, rewards, terminated, truncated, self._short_info(info)
+
+    def _short_info(self, info: dict[str, Any]) -> dict[str, Any]:
+        short = {}
+        for key in self._keys:
+            if info and key in info:
+                short[key], short[f"_{key}"] = info[key], info.get(f"_{key}", self._everyone)
+        return short
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self.envs.close()

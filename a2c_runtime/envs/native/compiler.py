@@ -1,0 +1,134 @@
+"""Compile a plain function together with the helpers that it calls, and keep the machine code on disk.
+
+Numba's own cache looks only at the file of the outermost function, so it runs old code once a helper or a constant
+in another file is edited. Here the key is everything that the function can reach.
+"""
+
+import contextlib
+import hashlib
+import marshal
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import serialize
+from numba.core.compiler import CompileResult
+from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
+
+from a2c_runtime.errors import UserError
+from a2c_runtime.machine import cache_dir
+
+LIBRARIES = {"builtins", "cmath", "math", "numba", "numpy", "operator", "_operator"}  # known by their versions
+CONSTANTS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.ndarray, np.dtype)
+
+
+class Linker:
+    """Copies a function so that it calls jitted copies of its helpers, noting all that it reaches on the way."""
+
+    def __init__(self, jit: Callable[[Callable], Any]):
+        self.jit = jit
+        self.digest = hashlib.sha256()
+        self.cacheable = True  # until something is reached whose edits would not change the digest
+        self._copies: dict[Any, Any] = {}
+
+    def copy(self, function: Any) -> FunctionType:
+        code, namespace = function.__code__, {"__name__": function.__module__, "__builtins__": __builtins__}
+        cells = tuple(CellType() for _ in code.co_freevars)
+        copy = FunctionType(code, namespace, function.__name__, function.__defaults__, cells)
+        self._copies[function] = len(self._copies), self.jit(copy)  # first, in case it calls itself
+        self.digest.update(marshal.dumps(code, 2))  # later formats vary with reference counts
+        names = tuple(sorted(set(_names(code))))
+        self._link(function.__defaults__, names)
+        namespace |= self._link_names(function.__globals__, names)
+        for cell, original in zip(cells, function.__closure__ or (), strict=True):
+            cell.cell_contents = self._link(original.cell_contents, names)
+        return copy
+
+    def _link_names(self, namespace: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+        self.digest.update(repr([name for name in names if name in namespace]).encode())
+        return {name: self._link(namespace[name], names) for name in names if name in namespace}
+
+    def _link(self, value: Any, names: tuple[str, ...]) -> Any:
+        """What compiled code should see in place of `value`, of which it may read the attributes `names`."""
+        home = _home(value)
+        if home in ("random", "numpy.random", "numpy.random.mtrand") or (value is np and "random" in names):
+            raise UserError("a global generator ignores the run's seed: draw with native.uniform(rng, low, high)")
+        if isinstance(value, tuple):
+            self.digest.update(repr((len(value), getattr(value, "_fields", None))).encode())
+            for item in value:
+                self._link(item, names)
+        elif isinstance(value, CONSTANTS):
+            self.digest.update(pickle.dumps(value))
+        elif isinstance(function := getattr(value, "py_func", value), FunctionType) and not _in_library(function):
+            if function not in self._copies:
+                self.copy(function)
+            number, value = self._copies[function]
+            self.digest.update(f"function {number}".encode())
+        elif _in_library(value):
+            self.digest.update(f"{home}.{value.__name__}".encode())
+        elif isinstance(value, ModuleType):
+            if (value, names) not in self._copies:
+                self._copies[value, names] = len(self._copies), ModuleType(home)
+                vars(self._copies[value, names][1]).update(self._link_names(vars(value), names))
+            number, value = self._copies[value, names]
+            self.digest.update(f"module {number}".encode())
+        else:
+            self.cacheable = False
+        return value
+
+
+def compile_for_cpu(function: Callable, arguments: tuple) -> Callable:
+    """Machine code for arguments of exactly these types. A call does not check them."""
+    jit = numba.njit(boundscheck=True)
+    linker = Linker(jit)
+    linked = linker.copy(function)
+    if numba.config.DISABLE_JIT:
+        return function
+    context = cpu_target.target_context
+    types = tuple(numba.typeof(argument) for argument in arguments)
+    versions = sys.version, numba.__version__, np.__version__, context.codegen().magic_tuple()
+    linker.digest.update(repr((types, versions, marshal.dumps(compile_for_cpu.__code__, 2))).encode())
+    path = cache_dir() / "native" / linker.digest.hexdigest()
+
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:32] == hashlib.sha256(path.name.encode() + stored[32:]).digest():
+            rtsys.initialize(context)
+            return CompileResult._rebuild(context, *pickle.loads(stored[32:])).entry_point
+
+    dispatcher = jit(linked)
+    dispatcher.compile(types)
+    compiled = dispatcher.overloads[types]
+    if linker.cacheable and not compiled.library.has_dynamic_globals:
+        code = serialize.dumps(compiled._reduce())
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_suffix(f".{os.getpid()}")
+            draft.write_bytes(hashlib.sha256(path.name.encode() + code).digest() + code)
+            draft.replace(path)
+    return compiled.entry_point
+
+
+def _in_library(value: Any) -> bool:
+    """Whether this is a module, function or class of Python's, NumPy's or Numba's own."""
+    home, name = _home(value), getattr(value, "__name__", "")
+    is_exported = isinstance(value, ModuleType) or getattr(sys.modules.get(home), name, None) is value
+    return home.partition(".")[0] in LIBRARIES and is_exported
+
+
+def _home(value: Any) -> str:
+    return value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None) or ""
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    """The globals and attributes that this code, or a function nested in it, mentions."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)

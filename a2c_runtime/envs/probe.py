@@ -1,0 +1,70 @@
+"""Whether a pool would run an env faster than `sync` and exactly as `sync` does, tried on throwaway copies."""
+
+import copy
+import hashlib
+import pickle
+import random
+import statistics
+import sys
+import time
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from a2c_runtime.envs.single import Recipe
+from a2c_runtime.envs.tidy import MASK, mask_size
+
+STEPS = 24
+
+
+class Trial(NamedTuple):
+    digest: str  # of a short seeded rollout
+    step_seconds: float
+    uses_global_generator: bool  # then its results depend on which envs share its process
+
+
+def try_out(recipe: Recipe) -> Trial:
+    """Run a new env for a few steps, and leave the global generators as they were."""
+    generators: list[Any] = [(random.getstate, random.setstate), (np.random.get_state, np.random.set_state)]
+    if torch := sys.modules.get("torch"):
+        generators.append((lambda: torch.get_rng_state().numpy(), lambda s: torch.set_rng_state(torch.from_numpy(s))))
+    before = [get() for get, _ in generators]
+    digest, seconds = hashlib.sha256(), []
+    try:
+        with recipe.build(0) as env:
+            actions = copy.deepcopy(env.action_space)
+            actions.seed(0)
+            result: tuple[Any, ...] = env.reset(seed=0)
+            for _ in range(STEPS):
+                digest.update(_bytes(result))
+                mask = result[-1].get(MASK, result[0].get(MASK) if isinstance(result[0], dict) else None)
+                action = _sample(actions, None if mask is None else (np.ravel(mask) != 0).astype(np.int8))
+                start = time.perf_counter()
+                result = env.reset() if any(result[2:4]) else env.step(action)
+                seconds.append(time.perf_counter() - start)
+        drew = pickle.dumps(before) != pickle.dumps([get() for get, _ in generators])
+    finally:
+        for (_, restore), state in zip(generators, before, strict=True):
+            restore(state)
+    return Trial(digest.hexdigest(), statistics.median(seconds), drew)
+
+
+def _sample(space: Any, mask: np.ndarray | None) -> Any:
+    """An action that the flat `mask` allows."""
+    if mask is None or not mask_size(space):
+        return space.sample()
+    if isinstance(space, gym.spaces.Discrete):
+        return space.sample(mask)
+    if isinstance(space, gym.spaces.MultiDiscrete):
+        choices = [part.argmax() for part in np.split(mask, np.cumsum(space.nvec)[:-1])]
+        return (space.start + np.reshape(choices, space.shape)).astype(space.dtype)
+    parts = list(space.values() if isinstance(space, gym.spaces.Dict) else space)
+    actions = map(_sample, parts, np.split(mask, np.cumsum([mask_size(part) for part in parts])[:-1]))
+    return dict(zip(space, actions, strict=True)) if isinstance(space, gym.spaces.Dict) else tuple(actions)
+
+
+def _bytes(value: Any) -> bytes:
+    if isinstance(value, dict | tuple):
+        return b"".join(map(_bytes, value.values() if isinstance(value, dict) else value))
+    return np.asarray(value).tobytes()
