@@ -1,0 +1,165 @@
+"""a2c-vec as a contender, through the interfaces that users have. The harness gives it a scratch folder to run in."""
+
+import dataclasses
+import json
+import math
+import os
+import runpy
+import subprocess
+import sys
+import uuid
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import a2c_vec
+import numpy as np
+
+from benchmarks import scoring
+from benchmarks.harness import Sample
+from benchmarks.workload import Stopwatch, Workload
+
+CURVE_POINTS = 30
+MIN_UPDATES = 4
+last_speeds: dict[str, float] = {}
+
+
+def new_run_dir() -> Path:
+    return Path(f"run-{uuid.uuid4().hex}").resolve()
+
+
+def train(callback: Any = None, **args: Any) -> Any:
+    args = {"eval_episodes": 0, "quiet": True, "run_dir": new_run_dir()} | args
+    return a2c_vec.train(a2c_vec.Args(**args), callback=callback)
+
+
+def use_own_cache() -> None:
+    """Empty for the first contender in this folder, and warm for the next."""
+    os.environ["A2C_VEC_CACHE"] = str(Path("a2c-vec-cache").resolve())
+
+
+def as_args(workload: Workload) -> dict[str, Any]:
+    args = dataclasses.asdict(workload)
+    width = args.pop("width")
+    return args | {
+        **({} if workload.atari_game else {"hidden_sizes": (width, width), "shared_backbone": False}),
+        "update_epochs": workload.update_epochs,
+        "num_minibatches": workload.num_minibatches,
+        "optimizer": "adam",
+        **dict.fromkeys(["preset", "norm_obs", "norm_reward", "norm_adv"], False),
+        "device": "cpu",
+    }
+
+
+def rate(summary: dict[str, Any]) -> Sample:
+    return {key: summary[key] for key in ("steps_per_second", "vector", "runner")}
+
+
+def speed(workload: Workload, seconds: float, **overrides: Any) -> Sample:
+    """The speed in the summary of a whole run of about `seconds`: its first update and its logging are included."""
+    args = as_args(workload) | overrides
+    if str(args) not in last_speeds:
+        stopwatch = Stopwatch(seconds / 2)
+        train(lambda progress: not stopwatch(progress.step), total_timesteps=10**10, **args)
+        last_speeds[str(args)] = stopwatch.steps_per_second
+    steps = max(int(last_speeds[str(args)] * seconds), MIN_UPDATES * workload.batch_size)
+    summary = train(total_timesteps=steps, **args).summary
+    last_speeds[str(args)] = summary["steps_per_second"]
+    return rate(summary)
+
+
+def flags(args: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in args.items():
+        words.append(f"--{'no-' if value is False else ''}{name.replace('_', '-')}")
+        if not isinstance(value, bool):
+            words += map(str, value if isinstance(value, tuple) else [value])
+    return words
+
+
+def command_speed(workload: Workload, updates: int, ranks: int, **overrides: Any) -> Sample:
+    run_dir, steps = new_run_dir(), updates * ranks * workload.batch_size
+    args = as_args(workload) | overrides | {"total_timesteps": steps, "eval_episodes": 0, "run_dir": run_dir}
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    command = [sys.executable, *(torchrun if ranks > 1 else []), a2c_vec.__file__, *flags(args), "--quiet"]
+    subprocess.run(
+        command, check=True, stdout=sys.stderr, env=os.environ | {"OMP_NUM_THREADS": "1"} if ranks > 1 else None
+    )
+    return rate(json.loads((run_dir / "summary.json").read_text()))
+
+
+def first_update(workload: Workload, seed: int) -> Sample:
+    """A run of one update, with its checkpoint."""
+    use_own_cache()
+    train(lambda progress: True, seed=seed, vector="native", **as_args(workload))
+    return {}
+
+
+def scaled_run(steps: int, envs: int, seed: int) -> Sample:
+    use_own_cache()
+    usual = resolved()
+    train(total_timesteps=steps * usual.total_timesteps, num_envs=envs * usual.num_envs, seed=seed)
+    return {}
+
+
+def tool(name: str, seed: int) -> Sample:
+    """`a2c-tools NAME` on a run that an earlier contender left in this folder."""
+    sys.argv = ["a2c-tools", name, str(next(Path().glob("run-*")))]
+    with redirect_stdout(sys.stderr):
+        runpy.run_module("a2c_tools", run_name="__main__")
+    return {}
+
+
+def resolved(**args: Any) -> Any:
+    return a2c_vec.Args(**args)
+
+
+def scored(result: Any, env_id: str) -> Sample:
+    return {"score": scoring.score(a2c_vec.load(result.run_dir).act, env_id), "steps": result.summary["steps"]}
+
+
+def final_score(env_id: str, **args: Any) -> Sample:
+    """On one core, so that several can run side by side."""
+    limit = scoring.TIME_LIMITS.get(env_id)
+    return scored(train(env_id=env_id, max_episode_steps=limit, threads=1, **args), env_id)
+
+
+def preset_score(budget: int, **args: Any) -> Sample:
+    return final_score(total_timesteps=min(budget, resolved(**args).total_timesteps), **args)
+
+
+def own_score(env_id: str, **args: Any) -> Sample:
+    """The run's own final evaluation, which has its action masks and Atari preprocessing."""
+    result = train(env_id=env_id, eval_episodes=scoring.EPISODES.get(env_id, 100), threads=1, **args)
+    return {"score": result.summary["eval_return_mean"]}
+
+
+def history(**args: Any) -> tuple[Any, np.ndarray, np.ndarray]:
+    """A run, with the step and the mean of the last 100 episodes after each update."""
+    points: list[tuple[int, float]] = []
+    result = train(lambda progress: points.append((progress.step, progress.return_mean_100)), threads=1, **args)
+    return result, *np.array(points, float).T
+
+
+def default_run(seed: int) -> Sample:
+    result, steps, means = history(seed=seed)
+    passed = np.flatnonzero(means >= 200)
+    return scored(result, "CartPole-v1") | {
+        "best_mean_of_100": np.nanmax(means),
+        "updates_to_200": int(passed[0]) + 1 if passed.size else math.inf,
+        "steps_to_200": steps[passed[0]] if passed.size else math.inf,
+    }
+
+
+def curve(total_timesteps: int, **args: Any) -> Sample:
+    _, steps, means = history(total_timesteps=total_timesteps, preset=False, **args)
+    known = ~np.isnan(means)
+    points = np.interp(np.linspace(0, total_timesteps, CURVE_POINTS + 1)[1:], steps[known], means[known]).round(1)
+    return {"curve": list(points), "steps": total_timesteps, "mean_over_run": points.mean(), "final_return": points[-1]}
+
+
+def solve(env_id: str, **args: Any) -> Sample:
+    use_own_cache()
+    threshold = scoring.threshold(env_id)
+    summary = train(env_id=env_id, target_return=threshold, **args).summary
+    return {"solved": summary["return_mean_100"] >= threshold, "steps": summary["steps"]}

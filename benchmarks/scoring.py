@@ -1,0 +1,43 @@
+"""The one evaluation that scores every library's final policy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+
+FIRST_EVALUATION_SEED = 1_000_000
+TIME_LIMITS = {"CliffWalking-v1": 200}  # it has none, so a lost greedy policy would never finish
+EPISODES = {"Blackjack-v1": 10_000, "ALE/Pong-v5": 10}  # a hand says almost nothing; a game is long
+
+
+def make_env(env_id: str) -> gym.Env:
+    return gym.make(env_id.replace("ALE/", "ale_py:ALE/"), max_episode_steps=TIME_LIMITS.get(env_id))
+
+
+def score(act: Callable[[Any], Any], env_id: str) -> float:
+    """Mean return of `act` (one raw observation -> action) on Gymnasium's own env, from fixed seeds."""
+    episodes, total = EPISODES.get(env_id, 100), 0.0
+    with make_env(env_id) as env:
+        for episode in range(episodes):
+            obs, _ = env.reset(seed=FIRST_EVALUATION_SEED + episode)
+            done = False
+            while not done:
+                obs, reward, terminated, truncated, _ = env.step(act(obs))
+                total += float(reward)
+                done = terminated or truncated
+    return total / episodes
+
+
+def random_score(env_id: str, seed: int) -> dict[str, float]:
+    """Uniform actions, whatever mask the env offers."""
+    with make_env(env_id) as env:
+        actions = env.action_space
+    actions.seed(seed)
+    return {"score": score(lambda obs: actions.sample(), env_id)}
+
+
+def threshold(env_id: str) -> float:
+    """The mean return at which Gymnasium calls the env solved."""
+    solved_at = gym.spec(env_id).reward_threshold
+    assert solved_at is not None
+    return solved_at
