@@ -51,7 +51,7 @@ def core(quick: bool) -> RoundSuite:
 def envs(quick: bool) -> RoundSuite:
     """Each kind of env on its fastest backends: native CartPole, Box2D and MuJoCo in a pool and EnvPool, Atari."""
     seconds, work = 0.3 if quick else 1.0, Workload()
-    sb3_choices = [*THREADS, THREADS[-1] | {"subprocesses": True}]
+    sb3_choices = [*THREADS, THREADS[0] | {"subprocesses": True}]
     cells = {str(work): [*backends(work, seconds, "native"), peer(SB3, "sb3", work, seconds, THREADS)]}
     for work in [Workload("LunarLander-v3"), Workload("HalfCheetah-v5")][: 1 if quick else None]:
         cells[str(work)] = [
@@ -63,7 +63,7 @@ def envs(quick: bool) -> RoundSuite:
     if not quick:
         cells[str(PONG)] = [
             ours(f"{OURS} entry-point", PONG, seconds, vector="entry-point"),
-            peer(SB3, "sb3", PONG, seconds, sb3_choices[-2:]),
+            peer(SB3, "sb3", PONG, seconds, sb3_choices),
             peer(EAGER, "eager", PONG, seconds, THREADS[-1:], vector="entry-point"),
         ]
     ratios = [(NATIVE, SB3), (POOL, SYNC), (POOL, SB3), (POOL, EAGER), (ENVPOOL, "bare envpool")]
@@ -84,7 +84,7 @@ def jax(quick: bool) -> RoundSuite:
             peer(JAX, "jax_gymnax", work, seconds, THREADS + shards),
         ]
         if work.width == 256:
-            cells[str(work)] += [peer(MATMUL, "matmul", work, seconds, [{"library": "numpy"}, {"library": "torch"}])]
+            cells[str(work)] += [peer(MATMUL, "matmul", work, seconds, [{}])]
     return RoundSuite(cells, SPEED, [(NATIVE, JAX), (NATIVE, MATMUL)], rounds=2 if quick else 5)
 
 

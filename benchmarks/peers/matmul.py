@@ -1,23 +1,36 @@
-"""Only the width x width matrix products of training, at a size that stays in cache: the ceiling for wide networks."""
+"""Only the width x width matrix products of training, in cache and on every core: the ceiling for wide networks.
 
-from collections.abc import Callable
+They run in ONNX Runtime, because NumPy's and PyTorch's slower kernels would set the ceiling too low.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import torch
+import onnx.parser
+import onnxruntime
 
+from a2c_runtime.machine import cores
 from benchmarks.workload import KeepGoing, Workload
 
-ROWS = 1024
+ROWS, TILES_PER_CORE = 1024, 8
+PRODUCT = """<ir_version: 8, opset_import: ["": 17]>
+product (float[R, W] x, float[W, W] w) => (float[R, W] y) {y = MatMul(x, w)}"""
 
 
-def train(workload: Workload, keep_going: KeepGoing, library: str) -> None:
+def train(workload: Workload, keep_going: KeepGoing) -> None:
     # A sample costs one product to act, and 3 a network in each epoch. PPO needs the old values beforehand.
     products = 1 + 6 * workload.update_epochs + (workload.algo == "ppo")
-    tensors = [torch.randn(rows, workload.width) for rows in (ROWS, workload.width, ROWS)]
-    activations, weights, out = tensors if library == "torch" else [tensor.numpy() for tensor in tensors]
-    matmul: Callable = torch.matmul if library == "torch" else np.matmul
-    steps = 0
-    while keep_going(steps):
-        for _ in range(products):
-            matmul(activations, weights, out=out)
-        steps += ROWS
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(onnx.parser.parse_model(PRODUCT).SerializeToString(), options)
+    inputs = {name: np.ones((rows, workload.width), np.float32) for name, rows in (("x", ROWS), ("w", workload.width))}
+
+    def tiles(_: int) -> int:
+        for _ in range(products * TILES_PER_CORE):
+            session.run(None, inputs)
+        return ROWS * TILES_PER_CORE
+
+    with ThreadPoolExecutor(cores()) as threads:
+        steps = 0
+        while keep_going(steps):
+            steps += sum(threads.map(tiles, range(cores())))
