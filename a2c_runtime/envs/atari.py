@@ -25,7 +25,8 @@ def frames(config: EnvConfig) -> int:
 def make_game(spec: EnvSpec, kwargs: dict[str, Any]) -> gym.Env:
     require("cv2", "atari")
     _silence()
-    env = gym.make(spec, **kwargs | {"frameskip": 1})
+    every_frame: dict[str, Any] = kwargs | {"frameskip": 1}
+    env = gym.make(spec, **every_frame)
     return gym.wrappers.AtariPreprocessing(env, noop_max=NOOP_MAX, frame_skip=kwargs.get("frameskip", FRAME_SKIP))
 
 

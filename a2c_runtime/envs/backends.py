@@ -14,7 +14,8 @@ from a2c_runtime.errors import UserError, require
 from a2c_runtime.machine import cores
 
 BACKENDS = ("auto", "sync", "async", "pool", "native", "entry-point", "envpool")
-POOL_MIN_SAVING_SECONDS = 120e-6  # on each step of the batch; less is eaten by the pool's messages and start-up
+# What a pool must save on each step of the batch to be worth its start-up, and each worker's messages.
+POOL_SECONDS, WORKER_SECONDS = 70e-6, 10e-6
 
 
 def make_envs(
@@ -61,10 +62,11 @@ def _pool_if_better(recipe: Recipe, num_envs: int, seed: int) -> Envs | None:
     # An env that the running program defines or registers may share variables with that program.
     if processes == 1 or not recipe.is_importable():
         return None
-    with contextlib.ExitStack() as cleanup, contextlib.suppress(UserError):  # sync reports an error, if it is real
-        here = probe.try_out(recipe)
+    with contextlib.ExitStack() as cleanup, contextlib.suppress(Exception):  # sync reports an error, if it is real
+        first, here = probe.try_out(recipe), probe.try_out(recipe)
         saving = here.step_seconds * (num_envs - math.ceil(num_envs / processes))
-        if here.uses_global_generator or saving < POOL_MIN_SAVING_SECONDS:
+        shares_state = here.uses_global_generator or here.digest != first.digest
+        if shares_state or saving < POOL_SECONDS + WORKER_SECONDS * processes:
             return None
         envs = _python(recipe, num_envs, "pool", seed)
         cleanup.callback(envs.vector_env.close)

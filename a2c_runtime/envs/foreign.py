@@ -1,6 +1,7 @@
 """Vector envs that others have written: an env's own vector class, and EnvPool."""
 
 import copy
+import warnings
 from typing import Any
 
 import gymnasium as gym
@@ -47,13 +48,11 @@ def envpool(recipe: Recipe, num_envs: int, threads: int, seed: int) -> gym.vecto
     elif spec.max_episode_steps:
         kwargs.setdefault("max_episode_steps", spec.max_episode_steps)
     try:
-        envs = library.make_gymnasium(task, num_envs=num_envs, num_threads=threads, seed=seed, **kwargs)
+        with warnings.catch_warnings(action="ignore"):  # about the precision of its spaces, which are not used
+            envs = library.make_gymnasium(task, num_envs=num_envs, num_threads=threads, seed=seed, **kwargs)
+            spaces = envs.observation_space, envs.action_space
     except Exception as error:
         raise failure(f"EnvPool could not create {config.env_id}", error) from error
-    with recipe.build() as own:  # the policy is evaluated on Gymnasium's env, so it takes that one's spaces
-        spaces = own.observation_space, own.action_space
-    if (envs.observation_space.shape, envs.action_space.shape) != (spaces[0].shape, spaces[1].shape):
-        raise UserError(f"EnvPool's {task} has other spaces than Gymnasium's: use --vector auto")
     return Foreign(envs, recipe, num_envs, *spaces, takes_seed=False)
 
 
@@ -69,6 +68,11 @@ class Foreign(gym.vector.VectorEnv):
         self, envs: Any, recipe: Recipe, num_envs: int, obs: gym.Space, action: gym.Space, takes_seed: bool = True
     ):
         self.envs, self.num_envs = envs, num_envs
+        if recipe.spec and recipe.spec.entry_point:  # the policy will be evaluated on the single env
+            with recipe.build() as single:
+                if (obs.shape, action.shape) != (single.observation_space.shape, single.action_space.shape):
+                    raise UserError(f"this backend gives {recipe.config.env_id} other spaces: use --vector auto")
+                obs, action = single.observation_space, single.action_space
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self.single_observation_space, self.single_action_space = obs, action
         self.observation_space, self.action_space = batch_space(obs, num_envs), batch_space(action, num_envs)
@@ -87,7 +91,7 @@ class Foreign(gym.vector.VectorEnv):
             obs, rewards, terminated, truncated, info = self.envs.step(copy.deepcopy(actions))
         except Exception as error:
             raise failure(f"{self._name} failed in step()", error) from error
-        return obs, rewards, terminated, truncated, self._short_info(info)
+        return obs, np.asarray(rewards, np.float64), terminated, truncated, self._short_info(info)
 
     def _short_info(self, info: dict[str, Any]) -> dict[str, Any]:
         short = {}

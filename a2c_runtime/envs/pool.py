@@ -51,13 +51,12 @@ class Channel:
 class Slice:
     """Some of the envs, and their rows of the shared arrays."""
 
-    def __init__(self, recipe: Recipe, rows: range, blocks: list[Any], first: gym.Env | None = None):
+    def __init__(self, recipe: Recipe, envs: list[gym.Env], rows: range, blocks: list[Any]):
         def own_rows(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
             return _view(next(remaining), (rows.stop, *shape[1:]), dtype)[rows.start :]
 
         remaining = iter(blocks)
         self.rows = rows
-        envs = [first if first is not None and row == 0 else recipe.build(row) for row in rows]
         self.envs = SyncEnvs(envs, Buffers(envs[0], len(rows), recipe.config.log_info, own_rows))
         self.actions = create_empty_array(envs[0].action_space, len(rows), own_rows)
 
@@ -96,9 +95,10 @@ class PoolEnvs(gym.vector.VectorEnv):
                 with workers.starting(), their_pipe:
                     process.start()
                 self._workers.append((name, process, Channel(pipe, counts, 0)))
-            self._own = Slice(recipe, own, blocks, first)
-            if others:
-                self._exchange(workers.pack(recipe), lambda own: None)
+            # Every process builds its envs at the same time.
+            self._own, *_ = self._exchange(
+                workers.pack(recipe), lambda _: Slice(recipe, [first, *map(recipe.build, own[1:])], own, blocks)
+            )
             check_same_spaces(
                 self.run(lambda part: (part.envs.single_observation_space, part.envs.single_action_space))
             )
@@ -181,7 +181,7 @@ def _serve(name: str, rows: range, seed: int, blocks: list[Any], channel: Channe
             message, answer = channel.receive(), b""
             try:
                 if part is None:
-                    part = Slice(workers.settle_in(message, seed + rows.start), rows, blocks)
+                    part = Slice(*workers.settle_in(message, rows, seed + rows.start), rows, blocks)
                 elif message:
                     answer = cloudpickle.dumps(pickle.loads(message)(part))
                 else:

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import pickle
 import random
+import re
 import statistics
 import sys
 import time
@@ -19,7 +20,7 @@ STEPS = 24
 
 
 class Trial(NamedTuple):
-    digest: str  # of a short seeded rollout
+    digest: str  # of a short seeded rollout, and of the variables in the env's class and module
     step_seconds: float
     uses_global_generator: bool  # then its results depend on which envs share its process
 
@@ -43,6 +44,7 @@ def try_out(recipe: Recipe) -> Trial:
                 start = time.perf_counter()
                 result = env.reset() if any(result[2:4]) else env.step(action)
                 seconds.append(time.perf_counter() - start)
+            digest.update(_shared_variables(type(env.unwrapped)).encode())
         drew = pickle.dumps(before) != pickle.dumps([get() for get, _ in generators])
     finally:
         for (_, restore), state in zip(generators, before, strict=True):
@@ -62,6 +64,16 @@ def _sample(space: Any, mask: np.ndarray | None) -> Any:
     parts = list(space.values() if isinstance(space, gym.spaces.Dict) else space)
     actions = map(_sample, parts, np.split(mask, np.cumsum([mask_size(part) for part in parts])[:-1]))
     return dict(zip(space, actions, strict=True)) if isinstance(space, gym.spaces.Dict) else tuple(actions)
+
+
+def _shared_variables(cls: type) -> str:
+    """These change when a script sets or patches something, or when the envs keep a count or a log between them."""
+    namespaces = vars(cls), getattr(sys.modules.get(cls.__module__), "__dict__", {})
+    values = [item for namespace in namespaces for item in namespace.items() if not item[0].startswith("__")]
+    shown = [
+        (name, sorted(map(repr, value)) if isinstance(value, set | frozenset) else value) for name, value in values
+    ]
+    return re.sub(r"0x[0-9a-fA-F]+", "", repr(shown))
 
 
 def _bytes(value: Any) -> bytes:

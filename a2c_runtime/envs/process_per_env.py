@@ -94,7 +94,7 @@ def _serve(
 
     with contextlib.suppress(OSError):
         try:
-            env = workers.settle_in(packed, seed + index).build(index)
+            _, (env,) = workers.settle_in(packed, [index], seed + index)
         except UserError:
             return report()
         _async_worker(index, lambda: env, pipe, their_pipe, obs, SimpleNamespace(put=report), *rest)  # type: ignore[arg-type]

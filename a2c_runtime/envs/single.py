@@ -5,6 +5,7 @@ import importlib
 import os
 import pkgutil
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -52,12 +53,8 @@ class Recipe:
             if config.max_episode_steps and (config.factory or self.is_atari):
                 env = gym.wrappers.TimeLimit(env, config.max_episode_steps)
             frames = atari.frames(config) if self.is_atari else config.frame_stack
-            return _stack_frames(env, frames) if frames > 1 else env
-        except gym.error.DependencyNotInstalled as error:
-            package = str(self.spec and self.spec.entry_point).removeprefix("gymnasium.envs.").partition(".")[0]
-            if package in ("box2d", "mujoco"):
-                require({"box2d": "Box2D"}.get(package, package), package)
-            raise failure(f"{name} could not be created", error) from error
+            padding = "zero" if self.is_atari else "reset"  # as ale-py's vector class does
+            return _stack_frames(env, frames, padding) if frames > 1 else env
         except Exception as error:
             raise failure(f"{name} could not be created", error) from error
 
@@ -66,10 +63,16 @@ class Recipe:
         if config.factory:
             return config.factory(**config.env_kwargs)
         assert self.spec is not None
-        kwargs = config.env_kwargs | ({"render_mode": render_mode} if render_mode else {})
+        kwargs: dict[str, Any] = config.env_kwargs | ({"render_mode": render_mode} if render_mode else {})
         if self.is_atari:
             return atari.make_game(self.spec, kwargs)
-        return gym.make(self.spec, **{"max_episode_steps": config.max_episode_steps} | kwargs)
+        if str(self.spec.entry_point).startswith("gymnasium.envs.box2d."):
+            require("Box2D", "box2d")
+        if str(self.spec.entry_point).startswith("gymnasium.envs.mujoco."):
+            mujoco = require("mujoco", "mujoco")
+            mujoco.set_mju_user_warning(mujoco.get_mju_user_warning() or _mujoco_warning)
+        kwargs.setdefault("max_episode_steps", config.max_episode_steps)
+        return gym.make(self.spec, **kwargs)
 
 
 def make_env(config: EnvConfig, render_mode: str | None = None) -> gym.Env:
@@ -93,9 +96,14 @@ def time_limit(env: gym.Env) -> int | None:
     return min(limits, default=None)
 
 
-def _stack_frames(env: gym.Env, frames: int) -> gym.Env:
+def _mujoco_warning(message: str) -> None:
+    """MuJoCo would print it for every env, and write a log file into the current folder."""
+    warnings.warn(message, DeprecationWarning if "deprecated" in message else RuntimeWarning, stacklevel=1)
+
+
+def _stack_frames(env: gym.Env, frames: int, padding: str) -> gym.Env:
     single = env.observation_space
-    env = gym.wrappers.FrameStackObservation(env, frames)
+    env = gym.wrappers.FrameStackObservation(env, frames, padding_type=padding)
     stacked = env.observation_space
     if isinstance(single, gym.spaces.Dict) and isinstance(stacked, gym.spaces.Dict) and MASK in single.spaces:
         space = gym.spaces.Dict(list((stacked.spaces | {MASK: single[MASK]}).items()))

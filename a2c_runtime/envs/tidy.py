@@ -128,7 +128,7 @@ def _converter(space: gym.Space, name: str) -> Callable[[Any], Any]:
     if not isinstance(space, ARRAY_SPACES):
         fix = "keep only the other keys with --obs-keys, or convert" if name.startswith("observation") else "convert"
         raise UserError(f"{name} is a {type(space).__name__}, which cannot be learned: {fix} it with --wrappers")
-    shape, dtype = space.shape, np.dtype(space.dtype)
+    shape, dtype = space.shape or (), np.dtype(space.dtype)
     squeezed = tuple(size for size in shape if size != 1)
 
     def convert(value: Any) -> Any:

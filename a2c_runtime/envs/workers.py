@@ -14,6 +14,7 @@ from multiprocessing.process import BaseProcess
 from types import ModuleType
 
 import cloudpickle
+import gymnasium as gym
 import numpy as np
 
 from a2c_runtime.envs.single import Recipe
@@ -48,8 +49,8 @@ def starting() -> Iterator[None]:
             del os.environ[name]
 
 
-def settle_in(packed: bytes, seed: int) -> Recipe:
-    """The first thing that a worker does."""
+def settle_in(packed: bytes, rows: Sequence[int], seed: int) -> tuple[Recipe, list[gym.Env]]:
+    """The first thing that a worker does: tie its life to the trainer's, and build its envs."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the trainer decides how Ctrl-C ends a run
     multiprocessing.current_process().daemon = False  # so that an env may start processes of its own
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -57,11 +58,17 @@ def settle_in(packed: bytes, seed: int) -> Recipe:
         recipe = cloudpickle.loads(packed)
     except Exception as error:
         raise failure("the env needs --vector sync, as a worker process could not load it", error) from error
+    _seed_global_generators(seed)
+    envs = [recipe.build(row) for row in rows]
+    _seed_global_generators(seed)  # again, as the envs may have imported torch
+    return recipe, envs
+
+
+def _seed_global_generators(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     if "torch" in sys.modules:
         sys.modules["torch"].manual_seed(seed)
-    return recipe
 
 
 def _exit_with_parent() -> None:
@@ -80,7 +87,7 @@ def sendable(name: str, error: BaseException) -> UserError:
 def died(name: str, process: BaseProcess) -> UserError:
     process.join(CLOSE_SECONDS)
     code = process.exitcode or 0
-    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+    how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
     return UserError(f"{name}: its worker process {how}; --vector sync runs it in the trainer's process, to debug")
 
 

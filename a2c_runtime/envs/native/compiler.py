@@ -7,10 +7,11 @@ in another file is edited. Here the key is everything that the function can reac
 import contextlib
 import hashlib
 import marshal
-import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator
+from enum import Enum
+from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -19,9 +20,9 @@ import numpy as np
 from numba.core import serialize
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
-from numba.core.runtime import rtsys
 
 from a2c_runtime.errors import UserError
+from a2c_runtime.files import write_atomically
 from a2c_runtime.machine import cache_dir
 
 LIBRARIES = {"builtins", "cmath", "math", "numba", "numpy", "operator", "_operator"}  # known by their versions
@@ -38,7 +39,7 @@ class Linker:
         self._copies: dict[Any, Any] = {}
 
     def copy(self, function: Any) -> FunctionType:
-        code, namespace = function.__code__, {"__name__": function.__module__, "__builtins__": __builtins__}
+        code, namespace = function.__code__, {"__name__": __name__, "__builtins__": __builtins__}
         cells = tuple(CellType() for _ in code.co_freevars)
         copy = FunctionType(code, namespace, function.__name__, function.__defaults__, cells)
         self._copies[function] = len(self._copies), self.jit(copy)  # first, in case it calls itself
@@ -63,7 +64,7 @@ class Linker:
             self.digest.update(repr((len(value), getattr(value, "_fields", None))).encode())
             for item in value:
                 self._link(item, names)
-        elif isinstance(value, CONSTANTS):
+        elif isinstance(value, CONSTANTS) and not isinstance(value, Enum):
             self.digest.update(pickle.dumps(value))
         elif isinstance(function := getattr(value, "py_func", value), FunctionType) and not _in_library(function):
             if function not in self._copies:
@@ -85,34 +86,48 @@ class Linker:
 
 def compile_for_cpu(function: Callable, arguments: tuple) -> Callable:
     """Machine code for arguments of exactly these types. A call does not check them."""
-    jit = numba.njit(boundscheck=True)
-    linker = Linker(jit)
-    linked = linker.copy(function)
-    if numba.config.DISABLE_JIT:
-        return function
+    linker = Linker(lambda copy: copy)
+    linker.copy(function)
     context = cpu_target.target_context
     types = tuple(numba.typeof(argument) for argument in arguments)
     versions = sys.version, numba.__version__, np.__version__, context.codegen().magic_tuple()
-    linker.digest.update(repr((types, versions, marshal.dumps(compile_for_cpu.__code__, 2))).encode())
-    path = cache_dir() / "native" / linker.digest.hexdigest()
+    linker.digest.update(repr((types, versions)).encode() + Path(__file__).read_bytes())
+    key = linker.digest.hexdigest()
+    path = cache_dir() / "native" / key
 
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(path.name.encode() + stored[32:]).digest():
-            rtsys.initialize(context)
-            return CompileResult._rebuild(context, *pickle.loads(stored[32:])).entry_point
+        if stored[:32] == _checksum(key, stored[32:]):
+            if stored[32]:  # the slow part of Numba's start-up, which plain arithmetic does not need
+                context.refresh()
+            return CompileResult._rebuild(context, *pickle.loads(stored[33:])).entry_point
 
-    dispatcher = jit(linked)
-    dispatcher.compile(types)
-    compiled = dispatcher.overloads[types]
+    # Counting references to each env's rows costs more than simple physics, so only code that makes arrays pays it.
+    try:
+        allocates, compiled = False, _compile(function, types, key, _nrt=False)
+    except Exception:
+        allocates, compiled = True, _compile(function, types, key)
     if linker.cacheable and not compiled.library.has_dynamic_globals:
-        code = serialize.dumps(compiled._reduce())
+        code = bytes([allocates]) + serialize.dumps(compiled._reduce())
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_suffix(f".{os.getpid()}")
-            draft.write_bytes(hashlib.sha256(path.name.encode() + code).digest() + code)
-            draft.replace(path)
+            write_atomically(path, _checksum(key, code) + code)
     return compiled.entry_point
+
+
+def _compile(function: Callable, types: tuple, key: str, **options: Any) -> Any:
+    def jit(copy: Any) -> Any:
+        # Numba tells symbols apart by a count kept in each process, so two cached envs could otherwise share one.
+        copy.__qualname__ += f"_{key[:16]}"
+        return numba.njit(boundscheck=True, forceinline=True, **options)(copy)
+
+    dispatcher = jit(Linker(jit).copy(function))
+    dispatcher.compile(types)
+    return dispatcher.overloads[types]
+
+
+def _checksum(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + code).digest()
 
 
 def _in_library(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """The same native envs, a CUDA thread each, over torch tensors that never leave the GPU."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from numba import cuda
 from a2c_runtime.envs.native.compiler import Linker
 from a2c_runtime.envs.native.physics import Physics
 from a2c_runtime.envs.native.vector import NativeEnvs
+from a2c_runtime.envs.sync import Step
 
 THREADS_PER_BLOCK = 128
 
@@ -18,7 +20,7 @@ def kernel_source(advance: Callable) -> Callable:
     """The Python function to compile as a kernel, with every helper made a device function."""
 
     def advance_all(arrays: Any, limit: int) -> None:
-        i = cuda.grid(1)
+        i: int = cuda.grid(1)  # type: ignore[call-arg]
         if i < len(arrays[0]):
             advance(i, arrays, limit)
 
@@ -41,10 +43,11 @@ class CudaEnvs(NativeEnvs):
     def _compile(self, advance: Callable) -> None:
         state, rng, *others = (cuda.as_cuda_array(tensor, sync=False) for tensor in self._arrays)
         self._views = state, rng.view(np.uint64), *others
+        warnings.filterwarnings("ignore", ".*Grid size .* under-utilization")  # the user chose the number of envs
         self._kernel = cuda.jit(kernel_source(advance))
         self.reset()  # compiles and loads the kernel, which cannot happen during a capture
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: Any) -> Step:
         self._actions.copy_(torch.as_tensor(actions))
         stream = cuda.external_stream(torch.cuda.current_stream(self.device).cuda_stream)
         blocks = -(-self.num_envs // THREADS_PER_BLOCK)

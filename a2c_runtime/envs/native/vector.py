@@ -10,6 +10,7 @@ from gymnasium.vector.utils import batch_space
 from a2c_runtime.envs.native.compiler import compile_for_cpu
 from a2c_runtime.envs.native.physics import Physics
 from a2c_runtime.envs.native.rng import counters
+from a2c_runtime.envs.sync import Step
 from a2c_runtime.errors import UserError
 
 
@@ -51,7 +52,7 @@ class NativeEnvs(gym.vector.VectorEnv):
             np.zeros(num_envs, bool),
         )
         self.state, self._rng, _, self._actions, obs, rewards, self._terminated, truncated = self._arrays
-        self._results = obs.reshape(self.observation_space.shape), rewards, self._terminated, truncated, {}
+        self._results: Step = obs.reshape(self.observation_space.shape), rewards, self._terminated, truncated, {}
         try:
             self._compile(advance_one(physics))
         except Exception as error:
@@ -79,7 +80,7 @@ class NativeEnvs(gym.vector.VectorEnv):
         self._terminated[:] = True
         return self.step(self._actions)[0], {}
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: Any) -> Step:
         self._actions[...] = actions
         try:
             self._advance_all(self._arrays, self._limit, self._current)
