@@ -1,0 +1,272 @@
+"""Decide, for each function, whether a replay can be trusted, and keep checking that it still can."""
+
+import random
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from a2c_runtime.capture.recording import NotCapturable, Program, Recording, record
+from a2c_runtime.capture.tiles import Tiling, Workers, bind_tiles, tile_bounds
+from a2c_runtime.capture.watch import Watch
+from a2c_runtime.trees import leaves, map_leaves, with_leaves
+
+Result = TypeVar("Result")
+
+
+class Capturer:
+    """Captures functions for one runner: "onnx", "cuda-graph" or "eager"."""
+
+    def __init__(self, runner: str, threads: int = 1, say: Callable[[str], None] = print) -> None:
+        self.runner, self.say = runner, say
+        self.workers = Workers(threads)
+        self.functions: list[Captured] = []
+        self.updates = 0
+        self.seconds = 0.0  # spent on recording, checking and binding
+        self._next_audit = 10
+
+    def __call__(
+        self, function: Callable[..., Result], *context: Any, tiles: Tiling | None = None
+    ) -> Callable[..., Result]:
+        """`function` with its leading arguments fixed to `context`; the rest are tensors or tuples of them.
+
+        Each call overwrites the tensors that the last one returned. With `tiles`, the function treats
+        rows independently, and the results for parts of the rows can be concatenated or summed.
+        """
+        if self.runner == "eager":
+            return partial(function, *context)
+        self.functions.append(Captured(self, function, context, tiles if self.runner == "onnx" else None))
+        return self.functions[-1]
+
+    def next_update(self) -> None:
+        """Have functions checked again where their Python state changed, and all at updates 10, 100, 1000..."""
+        self.updates += 1
+        audit = self.updates == self._next_audit
+        if audit:
+            self._next_audit *= 10
+        for function in self.functions:
+            function.review(audit)
+
+    def eager_functions(self) -> list[str]:
+        return [function.name for function in self.functions if function.eager]
+
+    def graph(self, program: Program) -> Any:
+        if self.runner == "onnx":
+            from a2c_runtime.capture.onnx_runner import OnnxGraph
+
+            return OnnxGraph(program, self.workers.threads)
+        from a2c_runtime.capture.cuda_runner import CudaGraph
+
+        return CudaGraph(program, self.workers.threads)
+
+
+@dataclass
+class _Graph:
+    """One recording that has been checked against eager."""
+
+    program: Program
+    replay: Any
+    returned: Any
+    watch: Watch
+    identity: tuple
+    doubt: str = ""  # why it must be recorded again before its next use: "audit" or "change"
+
+    def bind(self, arguments: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
+        if _share_memory(arguments, self.program.written):
+            raise NotCapturable("it changes a tensor in place that is also an argument")
+        inputs = [tensor.detach() for tensor in self.program.operands(arguments)]
+        if _share_memory(inputs, outputs):
+            raise NotCapturable("it is given its own last result")
+        return self.replay.bind(inputs, outputs, self.program.written)
+
+
+@dataclass
+class _Plan:
+    """How arguments of one set of shapes are served."""
+
+    graphs: dict[int | None, _Graph]  # by rows in a tile, or None for the whole
+    result: Any
+    calls: dict[tuple[int, ...], Callable[[], None]] = field(default_factory=dict)
+
+
+class Captured:
+    def __init__(self, owner: Capturer, function: Callable, context: tuple, tiles: Tiling | None) -> None:
+        self.owner, self.function, self.tiles = owner, partial(function, *context), tiles
+        self.name = getattr(function, "__name__", "a function")
+        self.eager = False
+        self._plans: dict[str, _Plan] = {}
+        self._ready: dict[tuple[int, ...], tuple[Callable[[], None], Any]] = {}
+        self._eager_results: dict[str, Any] = {}
+        self._changes = 0
+
+    def __call__(self, *arguments: Any) -> Any:
+        ready = self._ready.get(tuple(map(id, leaves(arguments))))
+        if ready is None:
+            if self.eager:
+                return self._call_eagerly(arguments)
+            started = time.perf_counter()
+            try:
+                ready = self._prepare(arguments)
+            except NotCapturable as reason:
+                self.owner.say(f"{self.name} runs eagerly: {reason}")
+                self.eager, self._plans, self._ready = True, {}, {}
+                return self._call_eagerly(arguments)
+            self.owner.seconds += time.perf_counter() - started
+        ready[0]()
+        return ready[1]
+
+    @property
+    def replaying(self) -> bool:
+        """Whether calls like the last ones go straight to a replay."""
+        return bool(self._ready)
+
+    def review(self, audit: bool) -> None:
+        for plan in self._plans.values():
+            for graph in plan.graphs.values():
+                if graph.watch.changed():
+                    graph.doubt = "change"
+                elif audit:
+                    graph.doubt = graph.doubt or "audit"
+                if graph.doubt:
+                    self._ready.clear()
+
+    def _call_eagerly(self, arguments: tuple) -> Any:
+        """Results keep their place in memory, so that the captured functions they go to stay bound."""
+        result = self.function(*arguments)
+        if not all(isinstance(leaf, Tensor) for leaf in leaves(result)):
+            return result
+        fresh = [leaf.detach().clone(memory_format=torch.contiguous_format) for leaf in leaves(result)]
+        kept = self._eager_results.setdefault(_signature(result), with_leaves(result, fresh))
+        for target, source in zip(leaves(kept), fresh, strict=True):
+            target.copy_(source)
+        return kept
+
+    def _prepare(self, arguments: tuple) -> tuple[Callable[[], None], Any]:
+        tensors = leaves(arguments)
+        if not all(isinstance(tensor, Tensor) for tensor in tensors):
+            raise NotCapturable("an argument is not a tensor, or a tuple or dict of them")
+        signature, key = _signature(arguments), tuple(map(id, tensors))
+        if signature not in self._plans or not self._still_holds(self._plans[signature], arguments):
+            self._plans[signature] = self._plan(arguments)
+        plan = self._plans[signature]
+        if key not in plan.calls:
+            plan.calls[key] = self._bind(plan, [tensor.detach() for tensor in tensors])
+            for tensor in tensors:  # an id means nothing once its tensor is gone
+                weakref.finalize(tensor, _forget, weakref.ref(self), signature, key).atexit = False
+        self._ready[key] = plan.calls[key], plan.result
+        return self._ready[key]
+
+    def _bind(self, plan: _Plan, tensors: list[Tensor]) -> Callable[[], None]:
+        if None in plan.graphs or not self.tiles:
+            return plan.graphs[None].bind(tensors, leaves(plan.result))
+        bind = lambda tile, outputs: plan.graphs[len(tile[0])].bind(tile, outputs)  # noqa: E731
+        return bind_tiles(bind, self.tiles, tensors, leaves(plan.result), self.owner.workers)
+
+    def _plan(self, arguments: tuple) -> _Plan:
+        rows = len(leaves(arguments)[0]) if self.tiles else 0
+        if rows and len(bounds := tile_bounds(rows)) > 1:
+            graphs: dict[int | None, _Graph] = {
+                size: self._build(_rows(arguments, 0, size)) for size in sorted({b - a for a, b in bounds})
+            }
+            graph = next(iter(graphs.values()))
+            if not graph.program.written and self._rows_are_independent(arguments, bounds):
+                shape = (lambda y: (rows, *y.shape[1:])) if self.tiles == "concat" else (lambda y: y.shape)
+                return _Plan(graphs, map_leaves(lambda y: y.new_empty(shape(y)), graph.returned))
+            self.owner.say(f"{self.name} runs on the whole batch, not in tiles: its rows depend on each other")
+        graph = self._build(arguments)
+        return _Plan({None: graph}, map_leaves(lambda y: y.new_empty(y.shape), graph.returned))
+
+    def _rows_are_independent(self, arguments: tuple, bounds: list[tuple[int, int]]) -> bool:
+        first, second, both = (
+            leaves(self.function(*_rows(arguments, *span))) for span in (*bounds[:2], (0, bounds[1][1]))
+        )
+        join = torch.add if self.tiles == "sum" else lambda a, b: torch.cat([a, b])
+        return all(_close(join(a, b), whole, 1e-5) for a, b, whole in zip(first, second, both, strict=True))
+
+    def _build(self, arguments: tuple) -> _Graph:
+        watch, dice = Watch(), _python_dice()
+        with watch.discovering(self.function.func):
+            first = record(self.function, arguments)
+        before = watch.values()
+        recording = record(self.function, arguments)
+        if watch.rewind(before):
+            raise NotCapturable("it changes Python state, such as a counter; keep that in a tensor")
+        identity = _identity(recording.program)
+        if identity != _identity(first.program) or dice != _python_dice():
+            raise NotCapturable("it does something different on each call")
+        watch.settle()
+        replay = self.owner.graph(recording.program)
+        _check(replay, recording, leaves(arguments))
+        return _Graph(recording.program, replay, recording.returned, watch, identity)
+
+    def _still_holds(self, plan: _Plan, arguments: tuple) -> bool:
+        """Whether a new recording does what the old one did. Comparing results would miss an idle clip."""
+        for size, graph in plan.graphs.items():
+            doubt, graph.doubt = graph.doubt, ""
+            if doubt == "change":
+                self._changes += 1
+                if self._changes > 3 + self.owner.updates // 100:
+                    raise NotCapturable("a Python value that it reads keeps changing; keep that in a tensor")
+                return False
+            if doubt:
+                program = record(self.function, _rows(arguments, 0, size) if size else arguments).program
+                if _identity(program) != graph.identity:
+                    raise NotCapturable("it no longer does what was recorded; keep changing values in tensors")
+        return True
+
+
+def _forget(reference: "weakref.ref[Captured]", signature: str, key: tuple[int, ...]) -> None:
+    if captured := reference():
+        captured._ready.pop(key, None)
+        if plan := captured._plans.get(signature):
+            plan.calls.pop(key, None)
+
+
+def _check(replay: Any, recording: Recording, arguments: list[Tensor]) -> None:
+    outputs = [result.new_empty(result.shape) for result in recording.results]
+    count = len(outputs) - len(recording.program.written)
+    inputs = [tensor.detach() for tensor in recording.program.operands(arguments)]
+    try:
+        replay.bind(inputs, outputs[:count], outputs[count:])()
+    except RuntimeError as error:
+        raise NotCapturable(f"its replay fails ({str(error).splitlines()[0]})") from error
+    if not all(_close(got, expected, 1e-3) for got, expected in zip(outputs, recording.results, strict=True)):
+        raise NotCapturable("its replay disagrees with PyTorch")
+
+
+def _close(got: Tensor, expected: Tensor, tolerance: float) -> bool:
+    if got.shape != expected.shape or not got.numel():
+        return got.shape == expected.shape
+    if not got.is_floating_point():
+        return torch.equal(got, expected)
+    scale = float(expected.detach().nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(got, expected, rtol=tolerance, atol=tolerance * max(scale, 0.1), equal_nan=True)
+
+
+def _identity(program: Program) -> tuple:
+    outside = [source for source in program.inputs.values() if isinstance(source, Tensor)]
+    return program.fingerprint(), [tensor.data_ptr() for tensor in (*outside, *program.written)]
+
+
+def _signature(tree: Any) -> str:
+    return repr(map_leaves(lambda tensor: (tuple(tensor.shape), tensor.dtype, tensor.device), tree))
+
+
+def _rows(arguments: tuple, start: int, stop: int) -> tuple:
+    return map_leaves(lambda tensor: tensor[start:stop], arguments)
+
+
+def _share_memory(some: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    storages = {tensor.untyped_storage().data_ptr() for tensor in others if tensor.numel()}
+    return any(tensor.untyped_storage().data_ptr() in storages for tensor in some)
+
+
+def _python_dice() -> tuple:
+    _, words, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), position

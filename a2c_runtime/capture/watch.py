@@ -1,0 +1,137 @@
+"""Notice when Python state that a captured function read has changed: a coefficient, a counter, a layer."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import getitem, is_
+from types import CellType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LIBRARIES = (_TORCH, os.path.dirname(np.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<frozen")
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_LARGEST_CONTAINER = 256
+
+
+class _Cell:
+    """A closure's variable or a container's size, read like a dict entry."""
+
+    def __init__(self, holder: Any) -> None:
+        self.holder = holder
+
+    def __getitem__(self, _: None) -> Any:
+        return self.holder.cell_contents if isinstance(self.holder, CellType) else len(self.holder)
+
+    def __setitem__(self, _: None, value: Any) -> None:
+        if isinstance(self.holder, CellType):
+            self.holder.cell_contents = value
+        elif isinstance(self.holder, list):
+            del self.holder[value:]
+
+
+class Watch:
+    """The globals, closure variables, attributes and items that the code of one call names."""
+
+    def __init__(self) -> None:
+        self._holders: list[Any] = []
+        self._keys: list[Any] = []
+        self._values: list[Any] = []
+        self._places: set[tuple[int, Any]] = set()
+        self._visited: dict[tuple[int, tuple[str, ...]], Any] = {}
+
+    @contextmanager
+    def discovering(self, function: Any) -> Iterator[None]:
+        """Follow the Python calls made inside the block, noting each one's state as it starts."""
+        self._visit(function, ())
+        previous = sys.gettrace()
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(previous)
+            self._visited.clear()
+
+    def values(self) -> list[Any]:
+        return [_get(holder, key) for holder, key in zip(self._holders, self._keys, strict=True)]
+
+    def settle(self) -> None:
+        """Take the present state as the one to compare with."""
+        self._values = self.values()
+
+    def changed(self) -> bool:
+        try:
+            return not all(map(is_, map(getitem, self._holders, self._keys), self._values))
+        except LookupError:
+            return not all(map(is_, self.values(), self._values))
+
+    def rewind(self, before: list[Any]) -> bool:
+        """Put whatever differs from `before` back as it was first found. True if anything did."""
+        entries = zip(self._holders, self._keys, self._values, before, self.values(), strict=True)
+        moved = [(holder, key, first) for holder, key, first, old, new in entries if not _same(old, new)]
+        for holder, key, first in moved:
+            if isinstance(holder, dict | list | _Cell):
+                holder[key] = first
+        return bool(moved)
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> None:
+        code = frame.f_code
+        path = code.co_filename
+        library = path.startswith(_LIBRARIES) or (path.startswith(_STANDARD) and "-packages" not in path)
+        if library and not (code.co_name == "forward" and path.startswith(_TORCH)):
+            return
+        for name in code.co_names:
+            if name in frame.f_globals and not library:
+                self._note(frame.f_globals, name, code.co_names)
+        for value in list(frame.f_locals.values()):
+            self._visit(value, code.co_names)
+
+    def _note(self, holder: Any, key: Any, names: tuple[str, ...], owner: Any = None) -> None:
+        place = (id(holder if owner is None else owner), key)
+        if place not in self._places:
+            self._places.add(place)
+            self._holders.append(holder)
+            self._keys.append(key)
+            self._values.append(holder[key])
+        self._visit(holder[key], names)
+
+    def _visit(self, thing: Any, names: tuple[str, ...]) -> None:
+        if isinstance(thing, torch.Tensor) or (id(thing), names) in self._visited:
+            return
+        self._visited[id(thing), names] = thing
+        if isinstance(thing, dict | list | tuple):
+            self._visit_container(thing, names)
+        elif isinstance(thing, FunctionType):
+            for cell in thing.__closure__ or ():
+                if cell != CellType():
+                    self._note(_Cell(cell), None, names, owner=cell)
+        elif not (isinstance(thing, ModuleType) and thing.__name__.startswith(("torch", "numpy", "math"))):
+            state = getattr(thing, "__dict__", {})
+            for table in (state, *(state.get(kind, {}) for kind in ("_parameters", "_buffers", "_modules"))):
+                for name in names:
+                    if name in table:
+                        self._note(table, name, names)
+
+    def _visit_container(self, container: dict | list | tuple, names: tuple[str, ...]) -> None:
+        if isinstance(container, tuple):
+            for item in container[:_LARGEST_CONTAINER]:
+                self._visit(item, names)
+        elif len(container) <= _LARGEST_CONTAINER:
+            self._note(_Cell(container), None, names, owner=container)
+            for key in list(container) if isinstance(container, dict) else range(len(container)):
+                self._note(container, key, names)
+
+
+def _get(holder: Any, key: Any) -> Any:
+    try:
+        return holder[key]
+    except LookupError:
+        return None
+
+
+def _same(old: Any, new: Any) -> bool:
+    return old is new or (isinstance(old, int | float) and isinstance(new, int | float) and old == new)

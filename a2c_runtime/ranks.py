@@ -1,0 +1,60 @@
+"""The processes that torchrun started to train one agent. Alone, every method is trivial."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from a2c_runtime.errors import UserError
+from a2c_runtime.trees import leaves
+
+
+class Ranks:
+    def __init__(self) -> None:
+        self.size, self.rank = int(os.environ.get("WORLD_SIZE", "1")), 0
+        if self.size > 1:
+            self.rank = int(os.environ["RANK"])
+
+    @contextmanager
+    def joined(self, device: torch.device) -> Iterator[None]:
+        ours = self.size > 1 and not dist.is_initialized()
+        if ours:
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        yield
+        if ours:  # not after an error, when it could wait for a rank that is gone
+            dist.destroy_process_group()
+
+    def add_up(self, *tensors: Any) -> None:
+        """Replace each tensor in these trees by its sum over the ranks, in one collective."""
+        if self.size > 1:
+            parts = leaves(tensors)
+            packed = torch.cat([part.reshape(-1) for part in parts])
+            with _together():
+                dist.all_reduce(packed)
+            for part, total in zip(parts, packed.split([part.numel() for part in parts]), strict=True):
+                part.copy_(total.view(part.shape))
+
+    def gather(self, item: Any) -> list[Any]:
+        """Every rank's `item`, in rank order."""
+        items = [item] * self.size
+        if self.size > 1:
+            with _together():
+                dist.all_gather_object(items, item)
+        return items
+
+    def copy_from_first(self, module: torch.nn.Module) -> None:
+        if self.size > 1:
+            with _together():
+                for tensor in module.state_dict().values():
+                    dist.broadcast(tensor, 0)
+
+
+@contextmanager
+def _together() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise UserError("lost contact with another rank: see its output, then go on with --resume") from error

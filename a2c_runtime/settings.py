@@ -1,0 +1,175 @@
+"""The settings that are not the algorithm's, and how all settings are checked."""
+
+import dataclasses
+import math
+import numbers
+import os
+import types
+import typing
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+
+from a2c_runtime.errors import UserError
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    high: float
+    text: str
+
+
+Count = Annotated[int, Range(1, 2**63, "at least 1")]
+Whole = Annotated[int, Range(0, 2**63, "0 or more")]
+Fraction = Annotated[float, Range(0, 1, "between 0 and 1")]
+Positive = Annotated[float, Range(1e-300, math.inf, "above 0")]
+Weight = Annotated[float, Range(0, 1e30, "0 or more")]
+
+
+@dataclass(kw_only=True)
+class RunArgs:
+    """Where and how a run happens. a2c_vec.Args adds the algorithm's settings to these."""
+
+    if TYPE_CHECKING:
+        env_id: str
+        algo: Any
+        num_envs: int
+        num_steps: int
+        total_timesteps: int
+
+    seed: Whole = 1
+    """the same seed gives the same run"""
+    preset: bool = True
+    """use the tuned settings for this algorithm and env, where there are some"""
+    config: str | None = None
+    """a run's config.json to take settings from; flags override it"""
+
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """arguments for the env: NAME=VALUE ... or a JSON object"""
+    wrappers: tuple[str, ...] = ()
+    """module:callable, each applied to every env"""
+    frame_stack: Count = 1
+    """how many of the latest observations the agent sees"""
+    max_episode_steps: Count | None = None
+    """truncate episodes here, in place of the env's own limit"""
+    obs_keys: tuple[str, ...] = ()
+    """the keys of a Dict observation to keep; all if empty"""
+    log_info: tuple[str, ...] = ()
+    """keys of the env's info to log, such as is_success"""
+
+    vector: Literal["auto", "sync", "async", "pool", "native", "entry-point", "envpool"] = "auto"
+    """how the envs are stepped"""
+    runner: Literal["auto", "eager", "onnx", "cuda-graph"] = "auto"
+    """how acting and updating run; eager suits a debugger"""
+    cuda: bool = False
+    """train on a GPU if there is one"""
+    device: str | None = None
+    """a torch device that must be used, such as cuda:1"""
+    tf32: bool = False
+    """let a GPU multiply matrices in TF32: faster on wide networks, and less exact"""
+    threads: Whole = 0
+    """how many cores to use; 0 for all"""
+
+    target_return: float | None = None
+    """stop once the mean return of the last 100 episodes reaches this"""
+    eval_episodes: Whole = 10
+    """greedy episodes in each evaluation; 0 for none"""
+    eval_every: Whole = 0
+    """steps between evaluations during training, which keep best.pt; 0 for only at the end"""
+    eval_max_steps: Count = 30_000
+    """cut an evaluation episode short here"""
+
+    exp_name: str = "a2c_vec"
+    """a name for the experiment"""
+    run_dir: str | None = None
+    """the run folder; by default a new one under runs/"""
+    resume: str | None = None
+    """a run folder to go on from"""
+    auto_resume: bool = False
+    """resume --run-dir if it holds a run, and start it otherwise"""
+    init_from: str | None = None
+    """a run folder or checkpoint to take weights and normalisers from"""
+    checkpoint_seconds: Weight = 60.0
+    """time between checkpoints"""
+    log_every: Whole = 0
+    """steps between log lines; 0 for a two-hundredth of the run, and at least 10,000"""
+    quiet: bool = False
+    """print nothing but errors"""
+    track: bool = False
+    """log to Weights & Biases"""
+    wandb_project_name: str = "a2c-vec"
+    """the W&B project"""
+    wandb_entity: str | None = None
+    """the W&B team or user"""
+    capture_video: bool = False
+    """save a video of each evaluation in the run folder"""
+
+    # The settings that the user chose, which presets leave alone. A field, so that dataclasses.replace keeps it.
+    given: frozenset[str] = field(default=None, repr=False, compare=False)  # type: ignore[assignment]
+
+    algo_defaults: ClassVar[dict[str, dict[str, Any]]] = {}
+
+    def __new__(cls, **values: Any) -> Self:
+        self = super().__new__(cls)
+        chosen = set(values)
+        if values.get("given") is not None:  # dataclasses.replace passes every field, chosen or not
+            chosen = {*values["given"], *(name for name in values if _differs(values[name], cls, name))}
+        object.__setattr__(self, "_chosen", frozenset(chosen - {"given"}))
+        return self
+
+    def __post_init__(self) -> None:
+        self.given = self.__dict__.pop("_chosen")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+        if name != "given" and self.__dict__.get("given") is not None:
+            self.given |= {name}
+
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in setting_types(type(self))}
+
+
+def _differs(value: Any, cls: type, name: str) -> bool:
+    """Whether `value` is something other than the very object that is the default."""
+    return bool(value) if not hasattr(cls, name) else value is not getattr(cls, name)
+
+
+@cache
+def setting_types(cls: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls, include_extras=True)
+    return {f.name: hints[f.name] for f in dataclasses.fields(cls) if f.name != "given"}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def checked(name: str, value: Any, kind: Any) -> Any:
+    """`value` as a `kind`, taking 16.0 for 16 and a list for a tuple."""
+    origin, inner = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        return None if value is None and type(None) in inner else checked(name, value, inner[0])
+    if origin is Annotated:
+        value = checked(name, value, inner[0])
+        if isinstance(inner[1], Range) and not inner[1].low <= value <= inner[1].high:
+            raise UserError(f"{flag(name)} must be {inner[1].text}, not {value}")
+        return value
+    if origin is Literal:
+        if value not in inner:
+            raise UserError(f"{flag(name)} must be one of {', '.join(map(str, inner))}, not {value!r}")
+        return value
+    if origin is tuple:
+        return tuple(checked(name, item, inner[0]) for item in (value if isinstance(value, tuple | list) else [value]))
+    if kind in (int, float):
+        number = isinstance(value, numbers.Real) and not isinstance(value, bool) and value == value
+        if not number or (kind is int and not float(value).is_integer()):
+            raise UserError(f"{flag(name)} must be a {'whole ' if kind is int else ''}number, not {value!r}")
+        return kind(value)
+    if kind is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if kind in (str, bool) or origin is dict:
+        wanted = {str: "text", bool: "true or false", dict: "NAME=VALUE pairs or a JSON object"}[origin or kind]
+        if not isinstance(value, origin or kind):
+            raise UserError(f"{flag(name)} must be {wanted}, not {value!r}")
+    return value
