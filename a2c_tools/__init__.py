@@ -1,0 +1,1 @@
+"""What stands on a trained run: evaluate, plot, export and sweep."""
