@@ -12,7 +12,9 @@ from gymnasium import spaces
 from numpy.testing import assert_array_equal, assert_equal
 from untidy_envs import Fixed, Walk, env_id, rollout
 
+from a2c_runtime.actions import Actions
 from a2c_runtime.envs import EnvConfig, atari, backends, make_env, make_envs
+from a2c_runtime.envs.tidy import mask_size
 from a2c_runtime.errors import UserError
 
 BOX = spaces.Box(-9, 9, (2,), np.float32)
@@ -95,6 +97,12 @@ def test_what_would_be_silently_wrong_is_refused(arguments, message):
 def test_multi_discrete_masks_arrive_flat(mask):
     env = fixed(BOX, [0, 0], info={"action_mask": mask}, action_space=spaces.MultiDiscrete([2, 3]))
     assert env.step([0, 1])[-1]["action_mask"].tolist() == [True, False, False, True, True]
+
+
+@pytest.mark.parametrize("highest", [1, 63, 64])
+def test_masks_are_as_wide_as_the_action_heads_expect(highest):
+    space = spaces.Tuple([untidy_envs.Nested.action_space, spaces.Box(0, highest, (2,), np.int64)])
+    assert mask_size(space) == Actions(space).mask_size
 
 
 def test_an_env_that_takes_no_seed_is_still_seeded():

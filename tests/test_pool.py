@@ -82,7 +82,7 @@ def test_results_equal_syncs_bit_for_bit(backend, name, num_envs):
 
 def test_nested_masks_arrive_flat_for_the_envs_that_gave_one():
     infos = [step[-1] for step in rollout(make_envs(EnvConfig(env_id("Nested")), 3, "pool").vector_env) if step[-1]]
-    assert {tuple(row) for info in infos for row in info["action_mask"]} == {(1, 0, 1, 0, 1, 1, 1, 0)}
+    assert {tuple(row) for info in infos for row in info["action_mask"]} == {(1, 0, 1, 0, 1, 1, 1, 0, 1, 1, 1, 1)}
     assert {info["_action_mask"].sum() for info in infos} == {1, 2, 3}
 
 

@@ -53,8 +53,8 @@ def try_out(recipe: Recipe) -> Trial:
 
 
 def _sample(space: Any, mask: np.ndarray | None) -> Any:
-    """An action that the flat `mask` allows."""
-    if mask is None or not mask_size(space):
+    """An action whose Discrete and MultiDiscrete parts the flat `mask` allows."""
+    if mask is None or isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary):
         return space.sample()
     if isinstance(space, gym.spaces.Discrete):
         return space.sample(mask)

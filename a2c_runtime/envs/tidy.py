@@ -13,6 +13,7 @@ from a2c_runtime.envs.config import EnvConfig
 from a2c_runtime.errors import UserError
 
 MASK = "action_mask"
+MOST_INTEGERS_AS_CHOICES = 64  # an integer Box with more values is a continuous action
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -70,7 +71,7 @@ class Tidy(gym.Wrapper):
             for key in self._log_info:
                 if info.get(key) is not None:
                     short[key] = _number(info[key], f"info[{key!r}], which --log-info names,")
-            if info.get(MASK) is not None:
+            if self._mask_size and info.get(MASK) is not None:
                 short[MASK] = mask = _flat_mask(info[MASK], self.action_space)
                 if mask.size != self._mask_size:
                     raise UserError(
@@ -89,10 +90,15 @@ def failure(what: str, error: BaseException) -> UserError:
 
 
 def mask_size(space: gym.Space) -> int:
-    """The length of a flat action mask: an entry for each choice of each Discrete and MultiDiscrete part."""
+    """The length of a flat action mask: an entry for each option of each choice in the action."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return sum(map(mask_size, space.values() if isinstance(space, spaces.Dict) else space))
-    return spaces.flatdim(space) if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else 0
+    if isinstance(space, spaces.Box):
+        options = space.high.astype(float) - space.low.astype(float) + 1
+        return (
+            0 if np.dtype(space.dtype).kind == "f" or options.max() > MOST_INTEGERS_AS_CHOICES else int(options.sum())
+        )
+    return spaces.flatdim(space) * (2 if isinstance(space, spaces.MultiBinary) else 1)
 
 
 def _flat_mask(mask: Any, space: gym.Space | None = None) -> np.ndarray:

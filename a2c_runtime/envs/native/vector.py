@@ -60,6 +60,8 @@ class NativeEnvs(gym.vector.VectorEnv):
             lines = [line.strip() for line in str(error).splitlines() if line.strip()]
             cause = next((line for line in lines if not line.startswith("Failed in")), repr(error))
             where = next((f" ({line.rstrip(':')})" for line in lines if line.startswith("File ")), "")
+            if "vector.py" in where:
+                where = " (it needs reset(state, obs, rng) and step(state, action, obs, rng) -> (reward, terminated))"
             raise UserError(f"{name} does not compile: {cause}{where}; --vector sync runs it as Python") from error
 
     def _place(self, *arrays: np.ndarray) -> tuple[Any, ...]:
