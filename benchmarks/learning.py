@@ -46,7 +46,7 @@ def scores(quick: bool) -> SeedSuite:
     ]
     goals += [
         ("LunarLander-v3", "a2c", 1_000_000, "200", {}),
-        ("minigrid:MiniGrid-DoorKey-5x5-v0", "ppo", 1_000_000, "0.9", {}),
+        ("MiniGrid-DoorKey-5x5-v0", "ppo", 1_000_000, "0.9", {}),
         ("CartPole-v1", "a2c", 500_000, "475", {"shared_backbone": True, "hidden_sizes": (128, 128)}),
     ]
     cells, notes = {}, {}
@@ -93,7 +93,7 @@ def solve(quick: bool) -> SeedSuite:
 
 def spaces(quick: bool) -> SeedSuite:
     """A2C beside a random policy on Box2D, MuJoCo, action masks, a Dict observation and Atari."""
-    env_ids = "Taxi-v4", "minigrid:MiniGrid-Empty-Random-5x5-v0", "LunarLander-v3", "HalfCheetah-v5", "ALE/Pong-v5"
+    env_ids = "Taxi-v4", "MiniGrid-Empty-Random-5x5-v0", "LunarLander-v3", "HalfCheetah-v5", "ALE/Pong-v5"
     cells = {
         env_id: [
             Contender(OURS, "ours:own_score", {"env_id": env_id, "total_timesteps": QUICK_STEPS if quick else 200_000}),

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import a2c_vec
+from a2c_runtime.resolve import resolve
 import numpy as np
 
 from benchmarks import scoring
@@ -29,7 +30,9 @@ def new_run_dir() -> Path:
 
 
 def train(callback: Any = None, **args: Any) -> Any:
-    args = {"eval_episodes": 0, "quiet": True, "run_dir": new_run_dir()} | args
+    args = {"eval_episodes": 0, "quiet": True, "run_dir": str(new_run_dir())} | args
+    if args.get("env_id", "").startswith("MiniGrid-"):
+        args["obs_keys"] = resolved(**args).obs_keys or ("image",)  # its mission is text
     return a2c_vec.train(a2c_vec.Args(**args), callback=callback)
 
 
@@ -51,21 +54,30 @@ def as_args(workload: Workload) -> dict[str, Any]:
     }
 
 
-def rate(summary: dict[str, Any]) -> Sample:
-    return {key: summary[key] for key in ("steps_per_second", "vector", "runner")}
+def lasting(steps: int) -> dict[str, int]:
+    """A run too short for several log lines at the default interval logs more often."""
+    return {"total_timesteps": steps} | ({"log_every": steps // 8} if steps < 80_000 else {})
+
+
+def rate(run_dir: Path) -> Sample:
+    """From the first log line to the last: logging is in, and the first update is out, as it is for the peers."""
+    first, *_, last = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
+    summary = json.loads((run_dir / "summary.json").read_text())
+    how = {key: summary[key] for key in ("vector", "runner", "eager_functions")}
+    return {"steps_per_second": (last["step"] - first["step"]) / (last["seconds"] - first["seconds"]), **how}
 
 
 def speed(workload: Workload, seconds: float, **overrides: Any) -> Sample:
-    """The speed in the summary of a whole run of about `seconds`: its first update and its logging are included."""
+    """A whole run of about `seconds`, with no callback. A run stopped by the clock says how many steps that is."""
     args = as_args(workload) | overrides
     if str(args) not in last_speeds:
         stopwatch = Stopwatch(seconds / 2)
         train(lambda progress: not stopwatch(progress.step), total_timesteps=10**10, **args)
         last_speeds[str(args)] = stopwatch.steps_per_second
     steps = max(int(last_speeds[str(args)] * seconds), MIN_UPDATES * workload.batch_size)
-    summary = train(total_timesteps=steps, **args).summary
-    last_speeds[str(args)] = summary["steps_per_second"]
-    return rate(summary)
+    sample = rate(train(**lasting(steps), **args).run_dir)
+    last_speeds[str(args)] = sample["steps_per_second"]
+    return sample
 
 
 def flags(args: dict[str, Any]) -> list[str]:
@@ -79,13 +91,13 @@ def flags(args: dict[str, Any]) -> list[str]:
 
 def command_speed(workload: Workload, updates: int, ranks: int, **overrides: Any) -> Sample:
     run_dir, steps = new_run_dir(), updates * ranks * workload.batch_size
-    args = as_args(workload) | overrides | {"total_timesteps": steps, "eval_episodes": 0, "run_dir": run_dir}
+    args = as_args(workload) | overrides | lasting(steps) | {"eval_episodes": 0, "run_dir": run_dir}
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     command = [sys.executable, *(torchrun if ranks > 1 else []), a2c_vec.__file__, *flags(args), "--quiet"]
     subprocess.run(
         command, check=True, stdout=sys.stderr, env=os.environ | {"OMP_NUM_THREADS": "1"} if ranks > 1 else None
     )
-    return rate(json.loads((run_dir / "summary.json").read_text()))
+    return rate(run_dir)
 
 
 def first_update(workload: Workload, seed: int) -> Sample:
@@ -111,7 +123,8 @@ def tool(name: str, seed: int) -> Sample:
 
 
 def resolved(**args: Any) -> Any:
-    return a2c_vec.Args(**args)
+    """The settings that a run would have, its preset applied."""
+    return resolve(a2c_vec.Args(**args)).args
 
 
 def scored(result: Any, env_id: str) -> Sample:

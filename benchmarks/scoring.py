@@ -11,7 +11,8 @@ EPISODES = {"Blackjack-v1": 10_000, "ALE/Pong-v5": 10}  # a hand says almost not
 
 
 def make_env(env_id: str) -> gym.Env:
-    return gym.make(env_id.replace("ALE/", "ale_py:ALE/"), max_episode_steps=TIME_LIMITS.get(env_id))
+    module = "ale_py:" if env_id.startswith("ALE/") else "minigrid:" if env_id.startswith("MiniGrid-") else ""
+    return gym.make(module + env_id, max_episode_steps=TIME_LIMITS.get(env_id))
 
 
 def score(act: Callable[[Any], Any], env_id: str) -> float:
