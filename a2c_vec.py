@@ -167,7 +167,7 @@ class Agent(nn.Module):
 
     def forward(self, obs: Stored) -> tuple[Distribution, Tensor]:
         outputs, values = self.network(self.observations(obs))
-        values = values.reshape(len(outputs)) if self.has_critic else outputs.new_zeros(len(outputs))
+        values = values.reshape(outputs.shape[0]) if self.has_critic else outputs.new_zeros(outputs.shape[0])
         return self.actions(outputs, obs.mask), values
 
 

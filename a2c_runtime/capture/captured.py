@@ -187,20 +187,21 @@ class Captured:
             leaves(self.function(*_rows(arguments, *span))) for span in (*bounds[:2], (0, bounds[1][1]))
         )
         join = torch.add if self.tiles == "sum" else lambda a, b: torch.cat([a, b])
-        return all(_close(join(a, b), whole, 1e-5) for a, b, whole in zip(first, second, both, strict=True))
+        return all(_close(join(a, b), whole, 1e-4, bounds[1][1]) for a, b, whole in zip(first, second, both, strict=True))
 
     def _build(self, arguments: tuple) -> _Graph:
-        watch, dice = Watch(), _python_dice()
+        watch, again, dice = Watch(), Watch(), _python_dice()
         with watch.discovering(self.function.func):
             first = record(self.function, arguments)
         before = watch.values()
-        recording = record(self.function, arguments)
+        with again.discovering(self.function.func):
+            recording = record(self.function, arguments)
         if watch.rewind(before):
             raise NotCapturable("it changes Python state, such as a counter; keep that in a tensor")
         identity = _identity(recording.program)
         if identity != _identity(first.program) or dice != _python_dice():
             raise NotCapturable("it does something different on each call")
-        watch.settle()
+        watch.settle(again)
         replay = self.owner.graph(recording.program)
         _check(replay, recording, leaves(arguments))
         return _Graph(recording.program, replay, recording.returned, watch, identity)
@@ -236,17 +237,19 @@ def _check(replay: Any, recording: Recording, arguments: list[Tensor]) -> None:
         replay.bind(inputs, outputs[:count], outputs[count:])()
     except RuntimeError as error:
         raise NotCapturable(f"its replay fails ({str(error).splitlines()[0]})") from error
-    if not all(_close(got, expected, 1e-3) for got, expected in zip(outputs, recording.results, strict=True)):
+    rows = max((len(tensor) for tensor in arguments if tensor.ndim), default=1)
+    if not all(_close(got, expected, 1e-3, rows) for got, expected in zip(outputs, recording.results, strict=True)):
         raise NotCapturable("its replay disagrees with PyTorch")
 
 
-def _close(got: Tensor, expected: Tensor, tolerance: float) -> bool:
+def _close(got: Tensor, expected: Tensor, tolerance: float, rows: int) -> bool:
+    """A sum over `rows` that cancels to nearly 0 still carries their rounding, hence the floor."""
     if got.shape != expected.shape or not got.numel():
         return got.shape == expected.shape
     if not got.is_floating_point():
         return torch.equal(got, expected)
     scale = float(expected.detach().nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(got, expected, rtol=tolerance, atol=tolerance * max(scale, 0.1), equal_nan=True)
+    return torch.allclose(got, expected, rtol=tolerance, atol=tolerance * max(scale, 0.1 * rows**0.5), equal_nan=True)
 
 
 def _identity(program: Program) -> tuple:

@@ -175,10 +175,8 @@ for _name in ("ones", "ones_like", "new_ones"):
     RULES[_name] = lambda g, out, *_, **__: _expand(g, out, 1)
 for _name in ("full", "full_like", "new_full", "scalar_tensor", "fill"):
     RULES[_name] = lambda g, out, *args, **_: _expand(g, out, args[-1])
-for _name in ("arange", "linspace", "eye"):
-    RULES[_name] = lambda g, out, *args, _make=getattr(torch, _name), **_: g.constant(
-        _make(*args, dtype=out.dtype).numpy()
-    )
+for _make in (torch.arange, torch.linspace, torch.eye):
+    RULES[_make.__name__] = lambda g, out, *args, make=_make, **_: g.constant(make(*args, dtype=out.dtype).numpy())
 RULES["copy"] = lambda g, out, _, source, non_blocking=False: _expand(g, out, source)
 
 

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from a2c_runtime import trees
+
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_LIBRARIES = (_TORCH, os.path.dirname(np.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<frozen")
+_LIBRARIES = (_TORCH, *(os.path.dirname(path) + os.sep for path in (np.__file__, __file__)), trees.__file__, "<frozen")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _LARGEST_CONTAINER = 256
 
@@ -41,7 +43,7 @@ class Watch:
         self._holders: list[Any] = []
         self._keys: list[Any] = []
         self._values: list[Any] = []
-        self._places: set[tuple[int, Any]] = set()
+        self._places: dict[tuple[int, Any], int] = {}
         self._visited: dict[tuple[int, tuple[str, ...]], Any] = {}
 
     @contextmanager
@@ -59,8 +61,10 @@ class Watch:
     def values(self) -> list[Any]:
         return [_get(holder, key) for holder, key in zip(self._holders, self._keys, strict=True)]
 
-    def settle(self) -> None:
-        """Take the present state as the one to compare with."""
+    def settle(self, again: "Watch") -> None:
+        """Keep what a second call also reached, which leaves out temporaries, and compare with its present state."""
+        kept = [n for place, n in self._places.items() if place in again._places]
+        self._holders, self._keys = [self._holders[n] for n in kept], [self._keys[n] for n in kept]
         self._values = self.values()
 
     def changed(self) -> bool:
@@ -92,8 +96,8 @@ class Watch:
 
     def _note(self, holder: Any, key: Any, names: tuple[str, ...], owner: Any = None) -> None:
         place = (id(holder if owner is None else owner), key)
-        if place not in self._places:
-            self._places.add(place)
+        if place not in self._places and not isinstance(holder[key], ModuleType | type):
+            self._places[place] = len(self._keys)
             self._holders.append(holder)
             self._keys.append(key)
             self._values.append(holder[key])
