@@ -1,7 +1,6 @@
 """Checkpoint files: tensors, numbers and strings only, written atomically. See docs/runs.md for the format."""
 
 import io
-import pickle
 import zipfile
 from os import PathLike
 from pathlib import Path
@@ -39,7 +38,7 @@ def read_checkpoint(source: str | PathLike) -> dict[str, Any]:
         data.seek(0)
         content = torch.load(data, map_location="cpu", weights_only=True)
         version = int(content["format"])
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, LookupError, TypeError, ValueError) as error:
+    except Exception as error:  # damage can surface as almost any error of zipfile, zlib, pickle or torch
         raise UserError(f"{path} is truncated, damaged or not an a2c-vec checkpoint: restore it from a copy") from error
     if version > FORMAT:
         raise UserError(f"{path} has format {version} and this a2c-vec reads up to {FORMAT}: upgrade a2c-vec")
@@ -60,6 +59,6 @@ def load_weights(agent: nn.Module, checkpoint: dict[str, Any]) -> None:
     if differing:
         raise UserError(
             f"the checkpoint is of another network (first difference: {differing[0]}): use the script "
-            f"({checkpoint['script']}), the network and the settings that trained it"
+            f"({checkpoint['script']}), the network and the settings that trained it, as its config.json has them"
         )
     agent.load_state_dict(checkpoint["agent"])

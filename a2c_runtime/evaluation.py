@@ -1,9 +1,10 @@
 """Score a policy on whole episodes."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
@@ -11,7 +12,6 @@ from gymnasium.vector import VectorEnv
 from a2c_runtime.buffers import to_numpy
 from a2c_runtime.envs import EnvConfig, make_envs
 from a2c_runtime.policy import Policy
-from a2c_runtime.settings import RunArgs
 from a2c_runtime.trees import leaves, map_leaves
 
 MOST_ENVS = 16
@@ -22,9 +22,22 @@ class Scores(NamedTuple):
     lengths: np.ndarray
 
 
-def env_config(args: RunArgs, factory: Callable[[], Any] | None = None) -> EnvConfig:
-    names = ("env_id", "env_kwargs", "wrappers", "frame_stack", "max_episode_steps", "obs_keys", "log_info")
-    return EnvConfig(**{name: getattr(args, name) for name in names}, factory=factory)
+class Step(NamedTuple):
+    obs: Any
+    reward: float
+    next_obs: Any
+    terminated: bool
+
+
+def play(policy: Policy, env: gym.Env, seed: int, max_steps: int, greedy: bool = True) -> Iterator[Step]:
+    """One episode of one env, step by step."""
+    obs, info = env.reset(seed=seed)
+    for _ in range(max_steps):
+        next_obs, reward, terminated, truncated, info = env.step(policy.act(obs, info.get("action_mask"), greedy))
+        yield Step(obs, float(reward), next_obs, terminated)
+        if terminated or truncated:
+            return
+        obs = next_obs
 
 
 def evaluate(
@@ -48,7 +61,7 @@ def evaluate_on(
         total, length = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int)
         for _ in range(max_steps):
             if device:
-                actions = policy.act_batch(*map_leaves(to_numpy, (obs, info)), greedy, playing)
+                actions = policy.act_batch(map_leaves(to_numpy, obs), map_leaves(to_numpy, info), greedy, playing)
                 actions = map_leaves(lambda action: torch.as_tensor(action, device=device), actions)  # noqa: B023
             else:
                 actions = policy.act_batch(obs, info, greedy, playing)

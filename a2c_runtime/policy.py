@@ -56,11 +56,10 @@ class Policy:
 
     def value(self, obs: Any) -> float:
         """V of one observation, in the env's reward units."""
-        return float(state_value(self.agent, self._store(obs, {}, None)[1]))
+        return float(self._values(obs, None))
 
     def value_batch(self, obs: Any) -> np.ndarray:
-        count = len(self.agent.observations.parts[0].pick(obs))
-        return state_value(self.agent, self._store(obs, {}, count)[1]).numpy()
+        return self._values(obs, len(self.agent.observations.parts[0].pick(obs))).numpy()
 
     def distribution(self, obs: Any, action_mask: Any = None) -> list[dict[str, Any]]:
         """For each element of the action, {"probabilities": [...]} or {"mean": m, "std": s} in the env's units."""
@@ -76,6 +75,11 @@ class Policy:
                 offset, gain = offsets[len(elements)], gains[len(elements)]
                 elements.append({"mean": offset + gain * mean, "std": gain * std})
         return elements
+
+    def _values(self, obs: Any, count: int | None) -> Tensor:
+        if not self.agent.has_critic:
+            raise UserError(f"--algo {self.args.algo} trains no critic, so this policy has no values")
+        return state_value(self.agent, self._store(obs, {}, count)[1])
 
     def _store(self, obs: Any, info: dict[str, Any], count: int | None) -> tuple[ObservationBuffer, Stored, Tensor]:
         key = count or 1, "action_mask" in info

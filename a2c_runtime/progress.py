@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -24,10 +25,12 @@ class Progress:
         elif not self.quiet:
             print(message, flush=True)
 
-    def show(self, step: int, total: int, speed: float, metrics: dict[str, Any]) -> None:
+    def show(self, step: int, total: int, latest: Callable[[], dict[str, Any]]) -> None:
         if self.quiet:
             self.due = float("inf")
             return
+        metrics = latest()
+        speed = metrics["charts/SPS"]
         figures = [f"{label} {metrics[name]:.4g}" for name, label in SHOWN.items() if metrics.get(name) is not None]
         left = timedelta(seconds=round(max(0, total - step) / max(speed, 1e-3)))
         text = ", ".join([f"{speed:,.0f} steps/s", *figures, f"{left} left"])

@@ -1,4 +1,4 @@
-"""One training run: its settings, envs, folder, logs, checkpoints and when it stops."""
+"""One training run: it opens what training needs, counts the updates, and says when to log, save and stop."""
 
 import copy
 import inspect
@@ -10,32 +10,31 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor
 
-from a2c_runtime import machine
+from a2c_runtime import machine, run_state
 from a2c_runtime.capture import Capturer
-from a2c_runtime.checkpoint import BEST, CHECKPOINT, architecture, load_weights, read_checkpoint, write_checkpoint
+from a2c_runtime.checkpoint import CHECKPOINT, read_checkpoint
 from a2c_runtime.devices import choose_device, choose_runner, derived_seed, seed_everything, torch_settings
-from a2c_runtime.envs import Envs, make_envs
+from a2c_runtime.envs import EnvConfig, Envs, make_envs
 from a2c_runtime.errors import UserError
-from a2c_runtime.evaluation import env_config, evaluate, evaluate_on
-from a2c_runtime.logs import Logs
+from a2c_runtime.logs import COUNTERS
 from a2c_runtime.optimizer import Optimizer
 from a2c_runtime.policy import Policy
 from a2c_runtime.progress import Progress
 from a2c_runtime.ranks import Ranks
-from a2c_runtime.resolve import plain, resolve
+from a2c_runtime.records import Records
+from a2c_runtime.resolve import resolve
 from a2c_runtime.rollout import Rollout, refuse_oversized
-from a2c_runtime.run_folder import open_folder, provenance, write_json
-from a2c_runtime.settings import RunArgs, flag
+from a2c_runtime.run_envs import EnvSource, env_config, ready_envs
+from a2c_runtime.settings import RunArgs
 from a2c_runtime.signals import Interrupted, Signals
-from a2c_runtime.spaces import describe, rebuild
 
-EnvSource = Callable[[], gym.Env] | VectorEnv | None
+__all__ = ["Callback", "EnvSource", "Result", "Run"]
+
 Callback = Callable[["Run"], bool | None]
 Metrics = Callable[[], dict[str, Any]]
 _WEIGHTS, _ENVS, _NOISE, _GLOBAL, _EVALUATION = range(5)  # the streams that a seed is split into
@@ -58,22 +57,23 @@ class Run:
         self._created = time.perf_counter()
         if not (env is None or isinstance(env, VectorEnv) or callable(env)):
             raise UserError("env must be a VectorEnv, or a function that makes one env, such as lambda: MyEnv()")
-        self.args, self._preset, self._resumed = resolve(args, use_presets=env is None or "env_id" in args.given)
+        named = env is None or "env_id" in args.chosen()
+        self.args, self._preset, self._resumed = resolve(args, use_presets=named)
         if self._resumed and self._resumed["env_from_python"] and env is None:
             raise UserError("this run's env came from Python: resume it with train(Args(resume=...), env=...)")
-        if env is not None and "env_id" not in args.given and not self._resumed:
+        if not named and not self._resumed:
             self.args.env_id = type(env.unwrapped).__name__ if isinstance(env, VectorEnv) else "custom-env"
-        self._source, self._callback, self._script = env, callback, Path(inspect.getfile(type(args)))
+        self.env_source, self._callback = env, callback
         self.ranks = Ranks()
         self._progress = Progress(self.args.quiet or self.ranks.rank > 0)
         self.say = self._progress.say
         counters = self._resumed["counters"] if self._resumed else {}
         self.step, self.update = counters.get("step", 0), counters.get("update", 0)
-        self._earlier_seconds, self._best = counters.get("seconds", 0.0), counters.get("best_eval_return")
+        self._first_step, self._earlier_seconds = self.step, counters.get("seconds", 0.0)
         self._started: float | None = None
-        self._stop_reason = "total-timesteps" if self.step >= self.args.total_timesteps else ""
-        self._wish = ""
+        self._stop_reason = self._wish = ""
         self._policy: Policy | None = None
+        self._records: Records | None = None
         self._settled = False  # whether the weights are between updates, and so fit to save
 
     def __enter__(self) -> Self:
@@ -86,12 +86,11 @@ class Run:
             stack.enter_context(torch_settings(args.tf32))
             stack.enter_context(self.ranks.joined(self.device))
             seed_everything(self._seed(_GLOBAL))
-            self._envs = self._open_envs(stack)
+            self._envs, self._copies = self._open_envs(stack)
             self.envs = self._envs.vector_env
-            self.observation_space, self.action_space = (
-                self.envs.single_observation_space,
-                self.envs.single_action_space,
-            )
+            args.num_envs = self.envs.num_envs
+            self.observation_space = self.envs.single_observation_space
+            self.action_space = self.envs.single_action_space
             torch.default_generator.manual_seed(derived_seed(args.seed, _WEIGHTS))
             self._stack = stack.pop_all()
         return self
@@ -100,6 +99,7 @@ class Run:
         """Restore what was saved, open the run folder, and return the rollout to collect."""
         args = self.args
         self.agent, self.optimizer = agent.eval(), optimizer
+        self.script = Path(inspect.getfile(inspect.unwrap(type(agent).forward)))
         seed_everything(self._seed(_GLOBAL))
         self.rollout = Rollout(
             self._envs,
@@ -113,22 +113,29 @@ class Run:
             noise_correlation=noise_correlation,
             log_info=args.log_info,
         )
-        self._restore()
+        if self._resumed:
+            run_state.restore(self, self._resumed)
+        elif args.init_from:
+            run_state.initialise_from(self, read_checkpoint(args.init_from))
+        self.ranks.copy_from_first(agent)
         self.steps = torch.tensor(float(self.step), dtype=torch.float64, device=self.device)
+        self._weights = optimizer.weights.numpy() if optimizer.weights.is_cpu else None
         self._batch = self.rollout.num_steps * self.rollout.num_envs * self.ranks.size
         if agent.observations.image_shapes or self._batch * len(optimizer.weights) > 3e7:
             torch.set_num_threads(self.threads)  # for whatever runs eagerly; on small work threads only cost
         self._log_every = args.log_every or max(10_000, args.total_timesteps // 200)
         self._most_steps, self._next_log = self.step, self._next_multiple(self._log_every)
         self._next_eval = self._next_multiple(args.eval_every) if args.eval_every and args.eval_episodes else math.inf
+        self._next_peek, self._stop_reason = self.update + 1, self._goal_reached()
+
+        self._open_records()
         self._signals = Signals(lambda: self.rollout.collecting and self.ranks.size == 1)
         self._stack.enter_context(self._signals.handled())
         self._stack.callback(self._progress.close)
-        self._open_folder()
-        self._started, self._first_step, self._settled = time.perf_counter(), self.step, True
+        self._started, self._settled = time.perf_counter(), True
         self._next_save = self._started + args.checkpoint_seconds
         self._progress.due = self._started + 0.5
-        self._line: dict[str, Any] = {}
+        self._metrics: Metrics = dict
         return self.rollout
 
     def going(self) -> bool:
@@ -143,28 +150,12 @@ class Run:
         self.update += 1
         self.steps += valid_steps
         self._most_steps += self._batch
+        self._metrics = metrics
         due = min(self._next_log, self._next_eval, self.args.total_timesteps)
+        watched = self._callback or self._signals.received or time.perf_counter() >= self._next_save
         # With envs on the GPU, reading the count would wait for it, so that is put off while nothing can be due.
-        if self.rollout.on_gpu and self._most_steps < due and not (self._callback or self._signals.received):
-            self.capture.next_update()
-            return
-        self.step = self._most_steps = int(self.steps)
-        self._check_weights()
-        self._settled = True
-        wish = "callback" if self._callback and self._callback(self) else ""
-        wish = "interrupted" if self._signals.received else wish
-        if self.ranks.size == 1:
-            self._stop_reason = wish or self._goal_reached()
-        else:
-            self._wish = wish or self._wish  # ranks compare these at the next log line
-        if self.step >= due or self._stop_reason:
-            self._log(metrics)
-        now = time.perf_counter()
-        if now >= self._progress.due:
-            self._show(self._line or metrics())
-        if now >= self._next_save and self.ranks.rank == 0:
-            self._save(CHECKPOINT)
-            self._next_save = time.perf_counter() + self.args.checkpoint_seconds
+        if self._most_steps >= due or watched or not self.rollout.on_gpu:
+            self._attend(due)
         self.capture.next_update()
 
     @property
@@ -173,23 +164,39 @@ class Run:
 
     @property
     def seconds(self) -> float:
-        return self._earlier_seconds + time.perf_counter() - (self._started or time.perf_counter())
+        return self._earlier_seconds + (time.perf_counter() - self._started if self._started else 0.0)
 
     def log(self, name: str, value: float) -> None:
         """Add a metric. The next log line gives the mean of the values since the last."""
+        if name in COUNTERS:
+            raise UserError(f"every log line has {name!r} already: give the metric another name")
         self.rollout.episodes.note(name, float(value))
+
+    def policy(self) -> Policy:
+        """The agent as it is now, on the CPU. The next call updates the same Policy."""
+        if self._policy is None:
+            self._policy = Policy(copy.deepcopy(self.agent).cpu(), self.args)
+        self._policy.agent.load_state_dict(self.agent.state_dict())
+        return self._policy
+
+    def check_weights(self) -> None:
+        if not (self.optimizer.weights.isfinite() if self._weights is None else np.isfinite(self._weights)).all():
+            self._settled = self.rollout.collecting = False
+            self.rollout.check_finite(0, self.rollout.num_steps)
+            kept = f". {Path(self.args.run_dir or '', CHECKPOINT)} holds the last good ones" if self._started else ""
+            raise UserError(f"the weights became NaN or infinite by step {self.step:,}: lower --learning-rate{kept}")
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         with self._stack:
-            if self._started is None:
-                return
-            if error is None:
+            if self._started is not None and (error is None or self._settled or self.rollout.collecting):
+                self.rollout.collecting, self.step = False, int(self.steps)
+                if error is not None:  # what was learned before an env failed or the user stopped the run is kept
+                    self._stop_reason = "interrupted" if isinstance(error, KeyboardInterrupt) else "error"
                 self._finish()
-            elif (self._settled or self.rollout.collecting) and self.ranks.rank == 0:
-                self.rollout.collecting = False
-                self._save_after(error)
-        if error is None and self._stop_reason == "interrupted":
-            raise Interrupted(self._signals.received or 2)
+            if error is not None:
+                raise error  # so that the stack's exits see it
+            if self._stop_reason == "interrupted":
+                raise Interrupted(self._signals.received or 2)
 
     def _seed(self, stream: int) -> int:
         return derived_seed(self.args.seed, stream, self.ranks.rank, self.step)
@@ -197,178 +204,101 @@ class Run:
     def _next_multiple(self, interval: int) -> int:
         return (self.step // interval + 1) * interval
 
-    def _open_envs(self, stack: ExitStack) -> Envs:
-        args, source = self.args, self._source
-        if isinstance(source, VectorEnv):
-            for name in ("env_kwargs", "wrappers", "frame_stack", "obs_keys", "vector", "eval_every", "capture_video"):
-                if getattr(args, name) not in ({}, (), getattr(type(args), name, {})):
-                    raise UserError(
-                        f"{flag(name)} cannot apply to a ready VectorEnv: pass a function that makes one env"
-                    )
-            if args.max_episode_steps and args.max_episode_steps != _time_limit(source):
-                raise UserError("--max-episode-steps cannot apply to a ready VectorEnv: give its envs a TimeLimit")
-            envs = Envs(source, "given", _time_limit(source))
-        else:
-            refuse_oversized(args.num_steps + 1, args.num_envs, 0, self.device)  # before making that many envs
-            self._env_config = env_config(args, source)
-            envs = make_envs(
-                self._env_config,
-                args.num_envs,
-                args.vector,
-                self._seed(_ENVS),
-                str(self.device),
-                in_process=bool(self._callback),
-            )
-            stack.enter_context(closing(envs.vector_env))
-        args.num_envs = envs.vector_env.num_envs
-        return envs
+    def _open_envs(self, stack: ExitStack) -> tuple[Envs, EnvConfig | None]:
+        """The envs to train on, and how to make more like them, if that can be done."""
+        args = self.args
+        if isinstance(self.env_source, VectorEnv):
+            return ready_envs(args, self.env_source), None
+        refuse_oversized(args.num_steps + 1, args.num_envs, 0, self.device)  # before making that many envs
+        config, seed = env_config(args, self.env_source), self._seed(_ENVS)
+        envs = make_envs(config, args.num_envs, args.vector, seed, str(self.device), in_process=bool(self._callback))
+        stack.enter_context(closing(envs.vector_env))
+        if envs.backend == "godot" and (args.eval_every or args.capture_video):
+            raise UserError("a Godot game has no spare envs for --eval-every or --capture-video: leave them out")
+        return envs, None if envs.backend == "godot" else config
 
-    def _restore(self) -> None:
-        saved = self._resumed or (read_checkpoint(self.args.init_from) if self.args.init_from else None)
-        if saved:
-            for name in ("observation_space", "action_space"):
-                if rebuild(saved[name]) != rebuild(describe(getattr(self, name))):
-                    raise UserError(
-                        f"the checkpoint's {name} is {rebuild(saved[name])} but the env's is {getattr(self, name)}".replace(
-                            "\n", ""
-                        )
-                    )
-            load_weights(self.agent, saved)
-        if self._resumed:
-            self.optimizer.load_state_dict(self._resumed["optimizer"])
-            counters = self._resumed["counters"]
-            self.rollout.episodes.restore(counters["episodes"], counters["recent_returns"])
-            state = self._resumed["random"]
-            if self.ranks.rank == 0 and state["device"] == self.device.type:  # other ranks are seeded by the step
-                self.rollout.generator.set_state(state["noise"])
-                torch.set_rng_state(state["torch"])
-        self.ranks.copy_from_first(self.agent)
-
-    def _open_folder(self) -> None:
-        args, folder = self.args, None
+    def _open_records(self) -> None:
+        args = self.args
         if self.ranks.rank == 0:
-            self.run_dir = folder = self._stack.enter_context(open_folder(args, resuming=bool(self._resumed)))
-            args.run_dir = str(folder)
-            if not self._resumed:
-                self._save(CHECKPOINT)  # first of all, so that a folder which holds anything can be resumed
-            write_json(folder / "config.json", {**args.settings(), "provenance": provenance(self._script)})
-            self._logs = self._stack.enter_context(closing(Logs(folder, self.step)))
-        self.run_dir = self.ranks.gather(folder)[0]
+            eval_seed = derived_seed(args.seed, _EVALUATION)
+            self._records = Records(self, self._stack, self._resumed, self._copies, eval_seed)
+        self.run_dir = Path(self.ranks.gather(args.run_dir)[0])
+        args.run_dir = str(self.run_dir)
         ranks = f" on each of {self.ranks.size} ranks" if self.ranks.size > 1 else ""
-        self.say(
-            f"{args.algo} on {args.env_id}: {args.num_envs} {self._envs.backend} envs{ranks}, {self.capture.runner} runner "
-            f"on {self.device}, {f'from step {self.step:,} ' if self._resumed else ''}in {self.run_dir}"
-        )
+        envs, start = f"{args.num_envs} {self._envs.backend} envs{ranks}", f"from step {self.step:,} " * bool(self.step)
+        runner = f"{self.capture.runner} runner on {self.device}"
+        self.say(f"{args.algo} on {args.env_id}: {envs}, {runner}, {start}in {self.run_dir}")
         if self._preset:
             self.say("preset: " + ", ".join(f"{name}={value}" for name, value in self._preset.items()))
 
+    def _attend(self, due: float) -> None:
+        self.step = self._most_steps = int(self.steps)
+        self.check_weights()
+        self._settled, records = True, self._records
+        wish = "callback" if self._callback and self._callback(self) else ""
+        wish = "interrupted" if self._signals.received else wish
+        if self.ranks.size > 1:  # ranks compare wishes at the next log line, which a launcher may not wait for
+            self._next_save = 0 if wish and not self._wish else self._next_save
+            self._wish = wish or self._wish
+        elif wish or self.step >= due or not self.rollout.on_gpu or self._callback:  # never by the clock
+            self._stop_reason = wish or self._goal_reached()
+        if self.update >= self._next_peek and records and not records.diagnosis.first_returns:
+            self._next_peek = self.update + 1 + self.update // 4
+            records.diagnosis.note_first_returns(self.rollout.episodes)
+        if self.step >= due or self._stop_reason:
+            self._log()
+        now = time.perf_counter()
+        if now >= self._progress.due and not self._stop_reason:
+            self._show()
+        if now >= self._next_save:
+            if records:
+                records.save()
+            self._next_save = time.perf_counter() + self.args.checkpoint_seconds
+
     def _goal_reached(self) -> str:
         target, episodes = self.args.target_return, self.rollout.episodes
-        if (
-            target is not None
-            and (mean := episodes.mean_100()) is not None
-            and len(episodes.recent) == 100
-            and mean >= target
-        ):
+        if target is not None and (episodes.mean_100() or 0) >= target and len(episodes.recent) == 100:
             return "target-return"
         return "total-timesteps" if self.step >= self.args.total_timesteps else ""
 
-    def _check_weights(self) -> None:
-        weights = self.optimizer.weights
-        if not (np.isfinite(weights.numpy()).all() if weights.is_cpu else weights.isfinite().all()):
-            self.rollout.check_finite(0, self.rollout.num_steps)
-            raise UserError(
-                f"the weights became NaN or infinite by step {self.step:,}: lower --learning-rate. "
-                f"{self.run_dir / CHECKPOINT} holds the last good ones"
-            )
-
-    def _log(self, metrics: Metrics) -> None:
+    def _log(self) -> None:
         if not self.optimizer.holds_the_parameters():
             raise UserError("a parameter's .data was replaced, so it no longer trains: change it in place, with copy_")
-        episodes = self.rollout.episodes
+        episodes, records = self.rollout.episodes, self._records
         if self.ranks.size > 1:
             reports = self.ranks.gather((self._wish, episodes.report()))
             episodes.merge([report for _, report in reports])
             self._stop_reason = max(wish for wish, _ in reports) or self._goal_reached()
         self._next_log = self._next_multiple(self._log_every)
-        line = {"step": self.step, "update": self.update, "seconds": self.seconds, **episodes.take_means()}
-        line.update({name: float(value) for name, value in metrics().items()})
-        line.update({"charts/return_mean_100": self.return_mean_100, "charts/SPS": self._speed()})
-        if self.step >= self._next_eval:
+        if evaluating := self.step >= self._next_eval:
             self._next_eval = self._next_multiple(self.args.eval_every)
-            if self.ranks.rank == 0:
-                line["eval/return_mean"] = self._evaluate()["eval_return_mean"]
-        self._line = line
-        if self.ranks.rank == 0 and self.step > self._logs.last_step:
-            self._logs.write(line)
+        means = episodes.take_means()
+        if records and self.step > records.logs.last_step:
+            line = {"step": self.step, "update": self.update, "seconds": self.seconds, **means, **self._latest()}
+            if evaluating and self._stop_reason != "interrupted":
+                line["eval/return_mean"] = records.evaluate()[0]
+                records.film()
+            records.logs.write(line)
 
-    def _speed(self) -> float:
-        return (self.step - self._first_step) / max(self.seconds - self._earlier_seconds, 1e-9)
+    def _latest(self) -> dict[str, Any]:
+        speed = (self.step - self._first_step) / max(self.seconds - self._earlier_seconds, 1e-9)
+        losses = {name: float(value) for name, value in self._metrics().items()}
+        return {**losses, "charts/return_mean_100": self.return_mean_100, "charts/SPS": speed}
 
-    def _show(self, metrics: dict[str, Any]) -> None:
-        metrics = {**metrics, "charts/return_mean_100": self.return_mean_100}
-        self._progress.show(self.step, self.args.total_timesteps, self._speed(), metrics)
-
-    def _current_policy(self) -> Policy:
-        if self._policy is None:
-            self._policy = Policy(copy.deepcopy(self.agent).cpu(), self.args)
-        self._policy.agent.load_state_dict(self.agent.state_dict())
-        return self._policy
-
-    def _evaluate(self) -> dict[str, Any]:
-        args, policy = self.args, self._current_policy()
-        settings = args.eval_episodes, derived_seed(args.seed, _EVALUATION), args.eval_max_steps
-        if self._envs.backend in ("given", "godot"):
-            returns = evaluate_on(policy, self.envs, *settings).returns
-        else:
-            returns = evaluate(policy, self._env_config, *settings).returns
-        if args.eval_every and (self._best is None or returns.mean() > self._best):
-            self._best = float(returns.mean())
-            self._save(BEST)
-        return {"eval_return_mean": float(returns.mean()), "eval_return_std": float(returns.std())}
-
-    def _save(self, name: str) -> None:
-        episodes = self.rollout.episodes
-        episodes.mean_100()
-        counters = {"step": self.step, "update": self.update, "seconds": self.seconds, "best_eval_return": self._best}
-        content = {
-            "script": self._script.name,
-            "settings": plain(self.args.settings()),
-            "env_from_python": self._source is not None,
-            "observation_space": describe(self.observation_space),
-            "action_space": describe(self.action_space),
-            "architecture": architecture(self.agent),
-            "agent": dict(self.agent.state_dict()),
-            "optimizer": dict(self.optimizer.state_dict()),
-            "counters": {**counters, "episodes": episodes.count, "recent_returns": list(episodes.recent)},
-            "random": {
-                "device": self.device.type,
-                "noise": self.rollout.generator.get_state(),
-                "torch": torch.get_rng_state(),
-            },
-        }
-        write_checkpoint(self.run_dir / name, content)
-
-    def _save_after(self, error: BaseException) -> None:
-        """Keep what was learned before an env failed or the user stopped the run."""
-        self.step = int(self.steps)
-        if self.optimizer.weights.isfinite().all():
-            self._save(CHECKPOINT)
-            self.say(f"stopped at step {self.step:,} and saved: go on with --resume {self.run_dir}")
+    def _show(self) -> None:
+        self._progress.show(self.step, self.args.total_timesteps, self._latest)
 
     def _finish(self) -> None:
         assert self._started is not None
-        seconds, speed = self.seconds, self._speed()
-        self._show(self._line)
-        self._progress.close()
+        seconds, whole = self.seconds, self._stop_reason not in ("interrupted", "error")
         summary = {
             "steps": self.step,
             "updates": self.update,
+            "return_mean_100": self.return_mean_100,
             "episodes": self.rollout.episodes.count,
             "train_seconds": seconds,
-            "steps_per_second": self.step / seconds if self._resumed else speed,
+            "steps_per_second": self.step / seconds,
             "startup_seconds": self._started - self._created,
-            "return_mean_100": self.return_mean_100,
             "eval_return_mean": None,
             "stopped_by": self._stop_reason,
             "vector": self._envs.backend,
@@ -377,22 +307,13 @@ class Run:
             "device": str(self.device),
             "ranks": self.ranks.size,
         }
-        if self.ranks.rank == 0:
-            self._save(CHECKPOINT)
-            self._signals.can_stop_now = lambda: True
-            write_json(self.run_dir / "summary.json", summary)
-            if self._stop_reason == "interrupted":
+        if self._records:
+            self._records.save()  # before anything is printed, as the terminal may be gone
+            if whole and self.step > self._first_step:
+                self._show()
+            self._progress.close()
+            if not whole:
                 self.say(f"stopped at step {self.step:,} and saved: go on with --resume {self.run_dir}")
-            elif self.args.eval_episodes:
-                summary.update(self._evaluate())
-                write_json(self.run_dir / "summary.json", summary)
-                self.say(
-                    f"evaluation: {summary['eval_return_mean']:.4g} ± {summary['eval_return_std']:.3g} over {self.args.eval_episodes} episodes"
-                )
-        self.result = Result(self.run_dir, summary, self._current_policy())
-
-
-def _time_limit(envs: VectorEnv) -> int | None:
-    specs = [env.spec for env in getattr(envs.unwrapped, "envs", [])] or [envs.spec]
-    limits = [spec and spec.max_episode_steps for spec in specs]
-    return max(limits) if all(limits) else None  # type: ignore[type-var, return-value]
+            self._signals.can_stop_now = lambda: whole
+            self._records.summarise(summary, evaluating=whole)
+        self.result = Result(self.run_dir, summary, self.policy())

@@ -1,6 +1,7 @@
 """Make or reopen a run folder, and record what made the run."""
 
 import contextlib
+import functools
 import itertools
 import json
 import platform
@@ -19,7 +20,7 @@ from a2c_runtime.errors import UserError
 from a2c_runtime.files import write_atomically
 from a2c_runtime.settings import RunArgs
 
-LOCK = ".lock"
+LOCK, CONFIG, SUMMARY = ".lock", "config.json", "summary.json"
 
 
 @contextlib.contextmanager
@@ -38,13 +39,13 @@ def open_folder(args: RunArgs, resuming: bool) -> Iterator[Path]:
     with lock:
         if not resuming:
             _refuse_if_used(folder)  # again, as another run may have finished here meanwhile
-        for draft in folder.glob(".*.pt.*.tmp"):  # left by a run that was killed while saving
+        for draft in folder.glob(f".*.{'[0-9a-f]' * 32}.tmp"):  # left by a run that was killed while saving
             draft.unlink()
         yield folder
 
 
 def _refuse_if_used(folder: Path) -> None:
-    ours = ("config.json", "metrics.jsonl", "summary.json", "checkpoint.pt", "best.pt")
+    ours = (CONFIG, "metrics.jsonl", SUMMARY, "checkpoint.pt", "best.pt")
     if found := [name for name in ours if (folder / name).exists()]:
         raise UserError(f"{folder} already holds {found[0]}: choose another --run-dir, or go on with --resume")
 
@@ -63,7 +64,7 @@ def _new_folder(args: RunArgs) -> Path:
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     try:
-        write_atomically(path, json.dumps(content, indent=2, default=repr).encode() + b"\n")
+        write_atomically(path, json.dumps(content, indent=2).encode() + b"\n")
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
 
@@ -79,8 +80,8 @@ def provenance(script: Path) -> dict[str, Any]:
 def _commit(script: Path) -> str | None:
     """The commit of the repository that the script lies in, with -dirty if files have changed since."""
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    git = functools.partial(subprocess.run, cwd=script.parent, capture_output=True, text=True, check=True, timeout=5)
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        return subprocess.run(
-            command, cwd=script.parent, capture_output=True, text=True, check=True, timeout=5
-        ).stdout.strip()
+        if "site-packages" not in script.parts:  # there, the repository would be that of whoever installed it
+            return git(command).stdout.strip()
     return None

@@ -1,14 +1,18 @@
 """The settings that are not the algorithm's, and how all settings are checked."""
 
 import dataclasses
+import difflib
+import itertools
 import math
 import numbers
 import os
 import types
 import typing
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from a2c_runtime.errors import UserError
 
@@ -26,9 +30,28 @@ Fraction = Annotated[float, Range(0, 1, "between 0 and 1")]
 Positive = Annotated[float, Range(1e-300, math.inf, "above 0")]
 Weight = Annotated[float, Range(0, 1e30, "0 or more")]
 
+# These say where one run starts and is kept, so another run never inherits them.
+OF_ONE_RUN = {"run_dir", "resume", "auto_resume", "config"}
+# These change what a run reports, and not what it learns.
+REPORTING = {
+    *("log_info", "log_every", "quiet", "checkpoint_seconds", "track", "wandb_project_name", "wandb_entity"),
+    *("eval_episodes", "eval_every", "eval_max_steps", "capture_video"),
+}
+
+
+class _NotesChoices(type):
+    """Remembers which settings were passed, so that passing the default value also overrides a preset."""
+
+    def __call__(cls, **values: Any) -> Any:
+        args = super().__call__(**values)
+        # dataclasses.replace passes its changes first and then every other field, of which `given` is the first.
+        passed = itertools.takewhile("given".__ne__, values) if values.get("given") is not None else values
+        args.given = frozenset({*passed, *(values.get("given") or ())} - {"given"})
+        return args
+
 
 @dataclass(kw_only=True)
-class RunArgs:
+class RunArgs(metaclass=_NotesChoices):
     """Where and how a run happens. a2c_vec.Args adds the algorithm's settings to these."""
 
     if TYPE_CHECKING:
@@ -37,6 +60,8 @@ class RunArgs:
         num_envs: int
         num_steps: int
         total_timesteps: int
+
+    given: frozenset[str] = field(default=None, repr=False, compare=False)  # type: ignore[assignment]
 
     seed: Whole = 1
     """the same seed gives the same run"""
@@ -105,21 +130,7 @@ class RunArgs:
     capture_video: bool = False
     """save a video of each evaluation in the run folder"""
 
-    # The settings that the user chose, which presets leave alone. A field, so that dataclasses.replace keeps it.
-    given: frozenset[str] = field(default=None, repr=False, compare=False)  # type: ignore[assignment]
-
     algo_defaults: ClassVar[dict[str, dict[str, Any]]] = {}
-
-    def __new__(cls, **values: Any) -> Self:
-        self = super().__new__(cls)
-        chosen = set(values)
-        if values.get("given") is not None:  # dataclasses.replace passes every field, chosen or not
-            chosen = {*values["given"], *(name for name in values if _differs(values[name], cls, name))}
-        object.__setattr__(self, "_chosen", frozenset(chosen - {"given"}))
-        return self
-
-    def __post_init__(self) -> None:
-        self.given = self.__dict__.pop("_chosen")
 
     def __setattr__(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
@@ -129,10 +140,13 @@ class RunArgs:
     def settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in setting_types(type(self))}
 
-
-def _differs(value: Any, cls: type, name: str) -> bool:
-    """Whether `value` is something other than the very object that is the default."""
-    return bool(value) if not hasattr(cls, name) else value is not getattr(cls, name)
+    def chosen(self) -> dict[str, Any]:
+        """The settings that the user passed, assigned or changed in place. Presets leave these alone."""
+        defaults = {
+            f.name: f.default_factory() if callable(f.default_factory) else f.default for f in dataclasses.fields(self)
+        }
+        named = {name: value for name, value in vars(self).items() if name != "given"}
+        return {name: v for name, v in named.items() if name in self.given or v != defaults.get(name, v)}
 
 
 @cache
@@ -145,11 +159,27 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def kind_of(cls: type, name: str, source: str) -> Any:
+    kinds = setting_types(cls)
+    if name not in kinds:
+        raise UserError(f"{source} has the unknown setting {name!r}: {suggestion(name, kinds) or 'see --help'}")
+    return kinds[name]
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    return "".join(f"did you mean {close}?" for close in difflib.get_close_matches(name, list(known), n=1))
+
+
+def alternatives(kind: Any) -> tuple[Any, ...]:
+    """The members of a union, or nothing."""
+    return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else ()
+
+
 def checked(name: str, value: Any, kind: Any) -> Any:
     """`value` as a `kind`, taking 16.0 for 16 and a list for a tuple."""
     origin, inner = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        return None if value is None and type(None) in inner else checked(name, value, inner[0])
+    if members := alternatives(kind):
+        return value if value is None and type(None) in members else checked(name, value, members[0])
     if origin is Annotated:
         value = checked(name, value, inner[0])
         if isinstance(inner[1], Range) and not inner[1].low <= value <= inner[1].high:
@@ -159,15 +189,15 @@ def checked(name: str, value: Any, kind: Any) -> Any:
         if value not in inner:
             raise UserError(f"{flag(name)} must be one of {', '.join(map(str, inner))}, not {value!r}")
         return value
-    if origin is tuple:
-        return tuple(checked(name, item, inner[0]) for item in (value if isinstance(value, tuple | list) else [value]))
+    if origin in (tuple, list):
+        return origin(checked(name, item, inner[0]) for item in (value if isinstance(value, tuple | list) else [value]))
     if kind in (int, float):
         number = isinstance(value, numbers.Real) and not isinstance(value, bool) and value == value
         if not number or (kind is int and not float(value).is_integer()):
             raise UserError(f"{flag(name)} must be a {'whole ' if kind is int else ''}number, not {value!r}")
         return kind(value)
-    if kind is str and isinstance(value, os.PathLike):
-        return os.fspath(value)
+    if kind in (str, Path) and isinstance(value, str | os.PathLike):
+        return kind(os.fspath(value))
     if kind in (str, bool) or origin is dict:
         wanted = {str: "text", bool: "true or false", dict: "NAME=VALUE pairs or a JSON object"}[origin or kind]
         if not isinstance(value, origin or kind):

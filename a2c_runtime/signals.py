@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,7 +17,7 @@ class Interrupted(KeyboardInterrupt):
 class Signals:
     def __init__(self, can_stop_now: Callable[[], bool]) -> None:
         self.can_stop_now = can_stop_now
-        self.received = 0
+        self.received, self._first_at = 0, 0.0
 
     @contextmanager
     def handled(self) -> Iterator[None]:
@@ -30,6 +31,8 @@ class Signals:
                 signal.signal(number, handler or signal.SIG_DFL)
 
     def _receive(self, number: int, frame: Any) -> None:
-        insisting, self.received = self.received == number == signal.SIGINT, number
+        # A second Ctrl-C stops at once. One that a launcher passes on straight after the terminal's is no second.
+        self.received, self._first_at = number, self._first_at or time.monotonic()
+        insisting = number == signal.SIGINT and time.monotonic() > self._first_at + 0.5
         if insisting or self.can_stop_now():
             raise Interrupted(number)
