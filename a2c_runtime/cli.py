@@ -103,8 +103,10 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
     for name, value in settings.items():
         if isinstance(value, bool):
             words.append(flag(name if value else f"no_{name}"))
+        elif isinstance(value, tuple | list):
+            words += [flag(name), *map(str, value)]
         else:
-            words += [flag(name), *map(str, value if isinstance(value, tuple | list) else [value])]
+            words += [f"{flag(name)}={value}"] if str(value).startswith("--") else [flag(name), str(value)]
     return words
 
 
@@ -194,7 +196,7 @@ def _print_help(cls: type) -> None:
     import tyro
 
     hidden = [
-        ("given", tyro.conf.Suppress[Any], None),
+        ("given", Annotated[Any, tyro.conf.Suppress], None),
         ("env_kwargs", Annotated[str, tyro.conf.arg(metavar="NAME=VALUE ...")], ""),
     ]
     shown = make_dataclass(cls.__name__, hidden, bases=(cls,), kw_only=True)

@@ -36,8 +36,9 @@ def state_value(agent: Any, obs: Stored) -> Tensor:
 class Policy:
     """Calls share buffers, so give each thread its own Policy."""
 
-    def __init__(self, agent: Any, args: Any) -> None:
+    def __init__(self, agent: Any, args: Any, env_from_python: bool = False) -> None:
         self.agent, self.args = agent.eval().requires_grad_(False), args
+        self.env_from_python = env_from_python  # then args.env_id is only a name
         self.observation_space, self.action_space = agent.observations.space, agent.actions.space
         self.generator = torch.Generator().manual_seed(args.seed)
         capture = Capturer("eager" if args.runner == "eager" else "onnx", say=lambda message: None)
@@ -115,4 +116,4 @@ def load_policy(source: str | PathLike, args_class: type[RunArgs], make_agent: C
     with torch.random.fork_rng(devices=[]), torch_settings(tf32=False):
         agent = make_agent(rebuild(checkpoint["observation_space"]), rebuild(checkpoint["action_space"]), args)
     load_weights(agent, checkpoint)
-    return Policy(agent.cpu(), args)
+    return Policy(agent.cpu(), args, checkpoint["env_from_python"])

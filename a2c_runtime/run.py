@@ -175,7 +175,7 @@ class Run:
     def policy(self) -> Policy:
         """The agent as it is now, on the CPU. The next call updates the same Policy."""
         if self._policy is None:
-            self._policy = Policy(copy.deepcopy(self.agent).cpu(), self.args)
+            self._policy = Policy(copy.deepcopy(self.agent).cpu(), self.args, self.env_source is not None)
         self._policy.agent.load_state_dict(self.agent.state_dict())
         return self._policy
 

@@ -24,21 +24,25 @@ LOCK, CONFIG, SUMMARY = ".lock", "config.json", "summary.json"
 
 
 @contextlib.contextmanager
-def open_folder(args: RunArgs, resuming: bool) -> Iterator[Path]:
-    """The run's folder, locked against other runs."""
+def locked(folder: Path, flag: str) -> Iterator[None]:
+    """Make the folder, and keep other processes from training in it. `flag` is the one that chooses it."""
     try:
-        folder = Path(args.run_dir) if args.run_dir else _new_folder(args)
         folder.mkdir(parents=True, exist_ok=True)
-        if not resuming:
-            _refuse_if_used(folder)
         lock = filelock.FileLock(folder / LOCK).acquire(timeout=0)
     except filelock.Timeout:
-        raise UserError(f"another process is training in {folder}: stop it, or choose another --run-dir") from None
+        raise UserError(f"another process is training in {folder}: stop it, or choose another {flag}") from None
     except OSError as error:
-        raise UserError(f"cannot write to {error.filename}: {error.strerror}. Choose another --run-dir") from error
+        raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another {flag}") from error
     with lock:
+        yield
+
+
+@contextlib.contextmanager
+def open_folder(args: RunArgs, resuming: bool) -> Iterator[Path]:
+    folder = Path(args.run_dir) if args.run_dir else _new_folder(args)
+    with locked(folder, "--run-dir"):
         if not resuming:
-            _refuse_if_used(folder)  # again, as another run may have finished here meanwhile
+            _refuse_if_used(folder)
         for draft in folder.glob(f".*.{'[0-9a-f]' * 32}.tmp"):  # left by a run that was killed while saving
             draft.unlink()
         yield folder
@@ -53,13 +57,16 @@ def _refuse_if_used(folder: Path) -> None:
 def _new_folder(args: RunArgs) -> Path:
     words = (re.sub(r"[^\w.-]+", "-", word)[-60:] for word in (args.env_id, args.exp_name))
     name = "__".join((*words, str(args.seed), time.strftime("%Y%m%d-%H%M%S")))
-    Path("runs").mkdir(exist_ok=True)
     for repeat in itertools.count(1):
-        with contextlib.suppress(FileExistsError):
-            folder = Path("runs", name if repeat == 1 else f"{name}-{repeat}")
-            folder.mkdir()
-            return folder
-    raise AssertionError
+        folder = Path("runs", name if repeat == 1 else f"{name}-{repeat}")
+        try:
+            folder.mkdir(parents=True)
+            break
+        except FileExistsError:  # another run began in the same second
+            continue
+        except OSError as error:
+            raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another --run-dir") from error
+    return folder
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

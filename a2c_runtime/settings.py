@@ -61,7 +61,7 @@ class RunArgs(metaclass=_NotesChoices):
         num_steps: int
         total_timesteps: int
 
-    given: frozenset[str] = field(default=None, repr=False, compare=False)  # type: ignore[assignment]
+    given: frozenset[str] = field(default=None, repr=False, compare=False)  # type: ignore[arg-type]
 
     seed: Whole = 1
     """the same seed gives the same run"""
