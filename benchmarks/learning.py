@@ -105,13 +105,13 @@ def spaces(quick: bool) -> SeedSuite:
 
 
 def studies(quick: bool) -> SeedSuite:
-    """Algorithms, advantage estimators and shared networks, other settings held fixed; drawn to docs/."""
+    """Algorithms, advantage estimators and shared networks, with all else at its default; drawn to docs/."""
     cells = {
-        f"{study} {env_id}": [
+        env_id: [
             Contender(f"{OURS} {name}", "ours:curve", {"env_id": env_id, "total_timesteps": steps, **args})
+            for variants in STUDIES.values()
             for name, args in variants.items()
         ]
-        for study, variants in STUDIES.items()
         for env_id, steps in (dict.fromkeys(STUDY_ENVS, QUICK_STEPS) if quick else STUDY_ENVS).items()
     }
     return SeedSuite(cells, ["mean_over_run", "final_return"])

@@ -38,7 +38,7 @@ def draw_speed(results: Results, folder: Path) -> list[Path]:
     if not panels:
         return []
     figure = Figure((11, 0.5 + 1.9 * -(-len(panels) // 2)), layout="constrained")
-    figure.suptitle("A2C training steps per second, same network and batch (median and range)")
+    figure.suptitle("A2C training steps per second, with the same network (median and range)")
     for index, (title, contenders) in enumerate(panels):
         axes = figure.add_subplot(-(-len(panels) // 2), 2, index + 1)
         rates = {name: median(contenders[name], "steps_per_second") for name in contenders if "bare" not in name}
@@ -56,16 +56,17 @@ def draw_speed(results: Results, folder: Path) -> list[Path]:
 
 def draw_studies(results: Results, folder: Path) -> list[Path]:
     cells, drawn = group(results.rows("studies")), []
-    for study in STUDIES:
-        env_ids = [env_id for env_id in STUDY_ENVS if f"{study} {env_id}" in cells]
+    for study, variants in STUDIES.items():
+        env_ids = [env_id for env_id in STUDY_ENVS if f"{OURS} {next(iter(variants))}" in cells.get(env_id, {})]
         if not env_ids:
             continue
         figure = Figure((5.5 * len(env_ids), 4), layout="constrained")
         for axes, env_id in zip(figure.subplots(1, len(env_ids), squeeze=False)[0], env_ids, strict=True):
-            for name, samples in cells[f"{study} {env_id}"].items():
+            for name in variants:
+                samples = cells[env_id][f"{OURS} {name}"]
                 curves = np.array([sample["curve"] for sample in samples], float)
                 steps = np.linspace(0, samples[0]["steps"] / 1000, curves.shape[1] + 1)[1:]
-                (line,) = axes.plot(steps, np.median(curves, 0), label=name.removeprefix(f"{OURS} "))
+                (line,) = axes.plot(steps, np.median(curves, 0), label=name)
                 axes.fill_between(steps, curves.min(0), curves.max(0), color=line.get_color(), alpha=0.15, linewidth=0)
             title = f"{env_id}: median and range of {len(curves)} seeds"
             axes.set(title=title, xlabel="thousand steps", ylabel="mean return of the last 100 episodes")

@@ -17,24 +17,28 @@ def make_env(env_id: str) -> gym.Env:
 
 def score(act: Callable[[Any], Any], env_id: str) -> float:
     """Mean return of `act` (one raw observation -> action) on Gymnasium's own env, from fixed seeds."""
+    return mean_return(lambda obs, info: act(obs), env_id)
+
+
+def mean_return(act: Callable[[Any, dict], Any], env_id: str) -> float:
     episodes, total = EPISODES.get(env_id, 100), 0.0
     with make_env(env_id) as env:
         for episode in range(episodes):
-            obs, _ = env.reset(seed=FIRST_EVALUATION_SEED + episode)
+            obs, info = env.reset(seed=FIRST_EVALUATION_SEED + episode)
             done = False
             while not done:
-                obs, reward, terminated, truncated, _ = env.step(act(obs))
+                obs, reward, terminated, truncated, info = env.step(act(obs, info))
                 total += float(reward)
                 done = terminated or truncated
     return total / episodes
 
 
 def random_score(env_id: str, seed: int) -> dict[str, float]:
-    """Uniform actions, whatever mask the env offers."""
+    """Uniform over the actions that the env's mask allows."""
     with make_env(env_id) as env:
         actions = env.action_space
     actions.seed(seed)
-    return {"score": score(lambda obs: actions.sample(), env_id)}
+    return {"score": mean_return(lambda obs, info: actions.sample(info.get("action_mask")), env_id)}
 
 
 def threshold(env_id: str) -> float:

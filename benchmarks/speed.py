@@ -62,9 +62,9 @@ def envs(quick: bool) -> RoundSuite:
         ]
     if not quick:
         cells[str(PONG)] = [
-            ours(f"{OURS} entry-point", PONG, seconds, vector="entry-point"),
-            peer(SB3, "sb3", PONG, seconds, sb3_choices),
-            peer(EAGER, "eager", PONG, seconds, THREADS[-1:], vector="entry-point"),
+            ours(f"{OURS} entry-point", PONG, 2 * seconds, vector="entry-point"),
+            peer(SB3, "sb3", PONG, 2 * seconds, sb3_choices),
+            peer(EAGER, "eager", PONG, 2 * seconds, THREADS, vector="entry-point"),
         ]
     ratios = [(NATIVE, SB3), (POOL, SYNC), (POOL, SB3), (POOL, EAGER), (ENVPOOL, "bare envpool")]
     ratios += [(f"{OURS} entry-point", SB3), (f"{OURS} entry-point", EAGER)]

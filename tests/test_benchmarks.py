@@ -9,7 +9,7 @@ import gae
 from benchmarks import scoring, speed
 from benchmarks.__main__ import SUITES, main
 from benchmarks.harness import Arena, Contender
-from benchmarks.peers import eager, estimators, scalar
+from benchmarks.peers import eager, estimators, network, scalar
 from benchmarks.results import Results, Row
 from benchmarks.suite import OURS, SeedSuite
 from benchmarks.tables import tables
@@ -111,6 +111,21 @@ def test_score_uses_fixed_seeds_and_a_time_limit():
     assert len({greedy_return(lambda obs: int(obs[2] > 0)) for _ in range(3)}) == 1
 
 
+def test_random_baseline_keeps_to_the_action_mask(monkeypatch):
+    monkeypatch.setitem(scoring.EPISODES, "Taxi-v4", 5)
+    assert scoring.random_score("Taxi-v4", seed=0)["score"] >= -200  # each illegal action would cost 10
+
+
+def test_our_contender_trains_the_peers_network():
+    from benchmarks import ours
+
+    workload, env = Workload(width=24), gym.make("CartPole-v1")
+    result = ours.train(runner="eager", vector="sync", **ours.lasting(2000), **ours.as_args(workload))
+    peer = network.ActorCritic(workload, env.observation_space, env.action_space)
+    assert [p.shape for p in result.policy.agent.network.parameters()] == [p.shape for p in peer.parameters()]
+    assert ours.rate(result.run_dir)["steps_per_second"] > 0
+
+
 def test_arena_takes_turns_with_the_fastest_choice():
     class Recorded(Arena):
         def turn(self, contender, choice):
@@ -175,7 +190,8 @@ def test_bad_requests_get_one_line(argv, message):
 def test_stored_results_are_drawn(tmp_path):
     pytest.importorskip("matplotlib")
     curves = [
-        row("networks CartPole-v1", OURS, [1, 2 + s], metric="curve", suite="studies", seed=s, steps=9) for s in (0, 1)
+        row("CartPole-v1", f"{OURS} {name}", [1, 2], [3, 5], metric="curve", suite="studies", steps=9)
+        for name in ("separate", "shared")
     ]
     Results(tmp_path / "results.json").merge([row(str(Workload()), OURS, 1, 2), *curves])
     main(["--plots", "--results", "results.json"])
