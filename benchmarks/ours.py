@@ -4,18 +4,16 @@ import dataclasses
 import json
 import math
 import os
-import runpy
 import subprocess
 import sys
 import uuid
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import a2c_vec
-from a2c_runtime.resolve import resolve
 import numpy as np
 
+import a2c_vec
+from a2c_runtime.resolve import resolve
 from benchmarks import scoring
 from benchmarks.harness import Sample
 from benchmarks.workload import Stopwatch, Workload
@@ -30,7 +28,7 @@ def new_run_dir() -> Path:
 
 
 def train(callback: Any = None, **args: Any) -> Any:
-    args = {"eval_episodes": 0, "quiet": True, "run_dir": str(new_run_dir())} | args
+    args = {"eval_episodes": 0, "quiet": True, "run_dir": str(new_run_dir()), **args}
     if args.get("env_id", "").startswith("MiniGrid-"):
         args["obs_keys"] = resolved(**args).obs_keys or ("image",)  # its mission is text
     return a2c_vec.train(a2c_vec.Args(**args), callback=callback)
@@ -111,14 +109,6 @@ def scaled_run(steps: int, envs: int, seed: int) -> Sample:
     use_own_cache()
     usual = resolved()
     train(total_timesteps=steps * usual.total_timesteps, num_envs=envs * usual.num_envs, seed=seed)
-    return {}
-
-
-def tool(name: str, seed: int) -> Sample:
-    """`a2c-tools NAME` on a run that an earlier contender left in this folder."""
-    sys.argv = ["a2c-tools", name, str(next(Path().glob("run-*")))]
-    with redirect_stdout(sys.stderr):
-        runpy.run_module("a2c_tools", run_name="__main__")
     return {}
 
 

@@ -138,7 +138,7 @@ def growth(quick: bool) -> SeedSuite:
     cells = {
         cell: [
             *(Contender(name, "ours:scaled_run", {"steps": steps, "envs": num_envs}) for name in (COLD, WARM)),
-            *(Contender(f"{OURS} {tool}", "ours:tool", {"name": tool}) for tool in ("evaluate", "export", "plot")),
+            *(Contender(f"{OURS} {tool}", "workload:tool", {"name": tool}) for tool in ("evaluate", "export", "plot")),
         ]
         for cell, (steps, num_envs) in list(scales.items())[: 1 if quick else None]
     }

@@ -1,9 +1,13 @@
 """The work that every contender in a speed cell does, and how its speed is taken."""
 
 import pkgutil
+import runpy
+import sys
 import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 KeepGoing = Callable[[int], bool]
@@ -80,4 +84,12 @@ def peer_first_update(peer: str, workload: Workload, seed: int, **settings: Any)
 
 def import_only(module: str, seed: int) -> dict[str, float]:
     pkgutil.resolve_name(module)
+    return {}
+
+
+def tool(name: str, seed: int) -> dict[str, float]:
+    """`a2c-tools NAME` on a run that an earlier contender left in this folder."""
+    sys.argv = ["a2c-tools", name, str(next(Path().glob("run-*")))]
+    with redirect_stdout(sys.stderr):
+        runpy.run_module("a2c_tools", run_name="__main__")
     return {}
