@@ -38,6 +38,7 @@ def train(*flags, options=(), **settings):
     pinned = {
         **{"algo": "a2c", "num_steps": 8, "learning_rate": 5e-3, "anneal_lr": True, "gamma": 0.9, "ent_coef": 0.0},
         **{"hidden_sizes": (32,), "norm_obs": True, "norm_adv": True, "optimizer": "adam", "log_std": 0.0},
+        **{"advantage": "gae", "gae_lambda": 0.95, "norm_reward": True, "shared_backbone": False, "eval_episodes": 10},
         **{"runner": "eager", "threads": 1, "quiet": True, "run_dir": "run"},
     }
     env_kwargs = game_options(*flags, **dict(options))
