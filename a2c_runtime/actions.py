@@ -13,12 +13,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from a2c_runtime.envs.tidy import MOST_INTEGERS_AS_CHOICES
 from a2c_runtime.errors import UserError
 from a2c_runtime.spaces import choices, parts_of, skeleton, torch_dtype
 
 MASKED_LOGIT = -1e9  # finite, since -inf * 0 is NaN
 MOST_LOGITS = 100_000
-MOST_INTEGERS_AS_CHOICES = 64
 WIDEST_RESCALED_BOX = 1e6  # wider bounds only stand for "any number"
 
 

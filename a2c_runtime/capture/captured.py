@@ -63,7 +63,7 @@ class Capturer:
             return OnnxGraph(program, self.workers.threads)
         from a2c_runtime.capture.cuda_runner import CudaGraph
 
-        return CudaGraph(program, self.workers.threads)
+        return CudaGraph(program)
 
 
 @dataclass
@@ -187,7 +187,9 @@ class Captured:
             leaves(self.function(*_rows(arguments, *span))) for span in (*bounds[:2], (0, bounds[1][1]))
         )
         join = torch.add if self.tiles == "sum" else lambda a, b: torch.cat([a, b])
-        return all(_close(join(a, b), whole, 1e-4, bounds[1][1]) for a, b, whole in zip(first, second, both, strict=True))
+        return all(
+            _close(join(a, b), whole, 1e-4, bounds[1][1]) for a, b, whole in zip(first, second, both, strict=True)
+        )
 
     def _build(self, arguments: tuple) -> _Graph:
         watch, again, dice = Watch(), Watch(), _python_dice()

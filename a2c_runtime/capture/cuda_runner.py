@@ -11,7 +11,7 @@ from a2c_runtime.trees import map_leaves
 
 
 class CudaGraph:
-    def __init__(self, program: Program, threads: int) -> None:
+    def __init__(self, program: Program) -> None:
         self.program = program
         self.pool = torch.cuda.graph_pool_handle()  # bindings run in turn and leave nothing in it, so they share it
 

@@ -77,6 +77,7 @@ for _kind in ("And", "Or", "Xor", "Not"):
     RULES[f"logical_{_kind.lower()}"] = RULES[f"bitwise_{_kind.lower()}"] = partial(bitwise, _kind)
 RULES.update(
     ne=lambda g, out, a, b: g.op("Not", compare("Equal", g, out, a, b)),
+    fmod=partial(elementwise, "Mod", fmod=1),
     isnan=lambda g, out, x: g.op("IsNaN", x),
     isinf=lambda g, out, x: g.op("IsInf", x),
     round=lambda g, out, x: elementwise("Round", g, out, x),
@@ -385,7 +386,14 @@ def _addmm(g: "Graph", out: Value, bias: Symbol | None, a: Symbol, b: Symbol, be
 
 
 RULES["mm"] = lambda g, out, a, b: _addmm(g, out, None, a, b)
-RULES.update(dict.fromkeys(("bmm", "mv", "dot"), lambda g, out, a, b: g.op("MatMul", a, b)))
+RULES.update(dict.fromkeys(("bmm", "dot"), lambda g, out, a, b: g.op("MatMul", a, b)))
+
+
+@rule("mv")
+def _mv(g: "Graph", out: Value, matrix: Symbol, vector: Symbol) -> Symbol:
+    """As a Gemm: ONNX Runtime gets a transposed MatMul with a vector wrong."""
+    column = _reshape(g, Value(0, (*vector.shape, 1), out.dtype), vector)
+    return _reshape(g, out, Symbol(_addmm(g, out, None, matrix, column), (*out.shape, 1), out.dtype))
 
 
 @rule("convolution")
@@ -396,3 +404,13 @@ def _convolution(g: "Graph", out: Value, x: Symbol, weight: Symbol, bias: Symbol
     stride, padding, dilation = (list(s) * ((len(x.shape) - 2) // len(s)) for s in (stride, padding, dilation))
     operands = (x, weight, *([bias] if bias else []))
     return g.op("Conv", *operands, strides=stride, pads=padding * 2, dilations=dilation, group=groups)
+
+
+@rule("max_pool2d_with_indices")
+def _max_pool(
+    g: "Graph", outs: Any, x: Symbol, size: list, stride: Any = (), padding: Any = (0, 0), *rest: Any
+) -> list[str]:
+    if rest:
+        raise NotCapturable("pooling with dilation or ceil_mode has no ONNX form")
+    pooled = g.op("MaxPool", x, kernel_shape=size, strides=stride or size, pads=[*padding, *padding])
+    return [pooled, "indices_that_onnx_numbers_differently"]  # a graph that needs them fails to load

@@ -1,33 +1,31 @@
-"""Replay a recorded program in ONNX Runtime, on the tensors' own memory."""
+"""Replay a recorded program as an ONNX graph, on the tensors' own memory: compiled, or in ONNX Runtime."""
 
-import contextlib
-import hashlib
-import os
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from pathlib import Path
+from typing import Any
 
-import onnxruntime as ort
 import torch
 from torch import Tensor
 
+from a2c_runtime.capture.cache import cached
+from a2c_runtime.capture.compiler.machine_code import compiled
 from a2c_runtime.capture.recording import NotCapturable, Program
-from a2c_runtime.files import write_atomically
-from a2c_runtime.machine import cache_dir
-
-CACHED_GRAPHS = 2000
 
 
 class OnnxGraph:
     def __init__(self, program: Program, threads: int) -> None:
-        options = ort.SessionOptions()
-        # Threads pay only for convolutions; dense layers are spread over threads as tiles.
-        convolves = any("convolution" in str(node.op) for node in program.nodes)
-        options.intra_op_num_threads = threads if convolves else 1
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # env workers need the cores
-        options.log_severity_level = 4
+        def translate() -> bytes:
+            from a2c_runtime.capture import onnx_graph  # imports onnx, which a warm start does without
+
+            return onnx_graph.translate(program)
+
+        key = f"{program.fingerprint()} {len(program.written)}"
         try:
-            self.session = ort.InferenceSession(_model(program), options, providers=["CPUExecutionProvider"])
+            self.engine: Any = compiled(key, lambda: cached(key, translate), len(program.written))
+            self.is_compiled = self.engine is not None
+            if not self.is_compiled:
+                # Threads pay only for convolutions; dense layers are spread over threads as tiles.
+                convolves = any("convolution" in str(node.op) for node in program.nodes)
+                self.engine = _Session(cached(key, translate), threads if convolves else 1)
         except NotCapturable:
             raise
         except Exception as error:
@@ -36,22 +34,12 @@ class OnnxGraph:
     def bind(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], written: Sequence[Tensor]
     ) -> Callable[[], None]:
-        # An output bound over an input would be overwritten while it is still being read.
-        staged = [torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in written]
         dense = [tensor.contiguous() for tensor in inputs]
-        before = [
-            (copy.numpy(), tensor.numpy()) for copy, tensor in zip(dense, inputs, strict=True) if copy is not tensor
-        ]
-        after = [(tensor.numpy(), copy.numpy()) for tensor, copy in zip(written, staged, strict=True)]
-        binding = self.session.io_binding()
-        for prefix, attach, tensors in (
-            ("i", binding.bind_input, dense),
-            ("o", binding.bind_output, [*outputs, *staged]),
-        ):
-            for n, tensor in enumerate(tensors):
-                attach(f"{prefix}{n}", "cpu", 0, tensor.numpy().dtype, list(tensor.shape), tensor.data_ptr())
-        run = partial(self.session.run_with_iobinding, binding)
-        run.memory = dense, outputs  # type: ignore[attr-defined]  # the binding holds bare pointers
+        # ONNX Runtime would overwrite an input while it is still being read.
+        staged = [t if self.is_compiled and t.is_contiguous() else torch.empty(t.shape, dtype=t.dtype) for t in written]
+        before = [(copy.numpy(), own.numpy()) for copy, own in zip(dense, inputs, strict=True) if copy is not own]
+        after = [(own.numpy(), copy.numpy()) for copy, own in zip(staged, written, strict=True) if copy is not own]
+        run = self.engine.bind(dense, [*outputs, *staged])
         if not before and not after:
             return run
 
@@ -65,31 +53,19 @@ class OnnxGraph:
         return run_and_copy
 
 
-def _model(program: Program) -> bytes:
-    """The translated program, from the cache if an intact copy is there."""
-    key = hashlib.sha256((program.fingerprint() + _versions()).encode()).hexdigest()
-    path = cache_dir() / "graphs" / key
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == _seal(key, stored[32:]):
-            return stored[32:]
-    from a2c_runtime.capture.onnx_graph import translate  # imports onnx, which a warm start does without
+class _Session:
+    def __init__(self, model: bytes, threads: int) -> None:
+        import onnxruntime as ort
 
-    model = translate(program)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, _seal(key, model) + model)
-        if len(entries := list(path.parent.iterdir())) > CACHED_GRAPHS:
-            for old in sorted(entries, key=os.path.getmtime)[: CACHED_GRAPHS // 2]:
-                old.unlink()
-    return model
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # env workers need the cores
+        options.log_severity_level = 4
+        self.session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
-
-def _seal(key: str, model: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + model).digest()
-
-
-@cache
-def _versions() -> str:
-    translator = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("onnx_graph.py", "onnx_ops.py"))
-    return f"{torch.__version__} {ort.__version__} {hashlib.sha256(translator).hexdigest()}"
+    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
+        binding, run = self.session.io_binding(), self.session.run_with_iobinding
+        for prefix, attach, tensors in ("i", binding.bind_input, inputs), ("o", binding.bind_output, outputs):
+            for n, tensor in enumerate(tensors):
+                attach(f"{prefix}{n}", "cpu", 0, tensor.numpy().dtype, list(tensor.shape), tensor.data_ptr())
+        return lambda _alive=(inputs, outputs): run(binding)  # type: ignore[misc]  # the binding holds bare pointers

@@ -1,5 +1,6 @@
 """Notice when Python state that a captured function read has changed: a coefficient, a counter, a layer."""
 
+import gc
 import os
 import sys
 import sysconfig
@@ -50,13 +51,16 @@ class Watch:
     def discovering(self, function: Any) -> Iterator[None]:
         """Follow the Python calls made inside the block, noting each one's state as it starts."""
         self._visit(function, ())
-        previous = sys.gettrace()
+        previous, collecting = sys.gettrace(), gc.isenabled()
+        gc.disable()  # or other code's finalisers would count as part of the call
         sys.settrace(self._on_call)
         try:
             yield
         finally:
             sys.settrace(previous)
             self._visited.clear()
+            if collecting:
+                gc.enable()
 
     def values(self) -> list[Any]:
         return [_get(holder, key) for holder, key in zip(self._holders, self._keys, strict=True)]
