@@ -113,18 +113,22 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
 def _grouped(argv: Sequence[str], kinds: dict[str, Any]) -> list[tuple[str, list[str]]]:
     """Each flag's name and words. W&B can also write name=value, +name=value, JSON, or the path of a JSON file."""
     groups: list[tuple[str, list[str]]] = []
+    is_open = takes_pairs = False  # whether the last flag takes the next word, whatever it looks like
     for word in argv:
         name, equals, value = word.lstrip("+-").partition("=")
-        last_kind, words = (kinds.get(groups[-1][0].replace("-", "_")), groups[-1][1]) if groups else (bool, [])
-        is_free = last_kind is bool or bool(words) and typing.get_origin(last_kind) is not dict
         if word.startswith("--") and name:
             groups.append((name, [value] if equals else []))
-        elif is_free and word.startswith("{") or is_free and word.endswith(".json") and not equals:
+            is_open = not equals and kinds.get(name.replace("-", "_").removeprefix("no_")) is not bool
+            takes_pairs = is_open and typing.get_origin(kinds.get(name.replace("-", "_"))) is dict
+        elif is_open:
+            groups[-1][1].append(word)
+            is_open = takes_pairs
+        elif word.startswith("{") or (word.endswith(".json") and not equals):
             groups.append(("", [word]))
-        elif equals and (is_free or word.startswith("+")):
+        elif equals and name:
             groups.append((name, [value]))
         elif groups and groups[-1][0]:
-            words.append(word)
+            groups[-1][1].append(word)
         else:
             raise UserError(f"expected a flag, not {word!r}: see --help")
     return groups
@@ -137,7 +141,9 @@ def _value(name: str, words: list[str], kind: Any) -> Any:
     if origin in (tuple, list):
         if text.startswith(("[", "(")) and not isinstance(items := _literal(text), str):
             return items
-        return [_value(name, [item], inner[0]) for item in re.split(r"[,\s]+", text.strip("[]()")) if item]
+        return [
+            _value(name, [item], inner[0]) for word in words for item in re.split(r",\s*", word.strip("[]")) if item
+        ]
     if origin is dict:
         if text.startswith("{") or not all("=" in word for word in words):
             return _literal(text)

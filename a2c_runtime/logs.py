@@ -16,6 +16,7 @@ from a2c_runtime.files import write_atomically
 
 METRICS = "metrics.jsonl"
 COUNTERS = ("step", "update", "seconds")
+EVENT_SECONDS = 0.5
 Line = dict[str, Any]
 
 
@@ -44,9 +45,8 @@ class Logs:
             self._lines = (folder / METRICS).open("ab")
             self._events = RecordWriter((folder / f"events.out.tfevents.{time.time():.0f}.a2c-vec").open("wb"))
             self._events.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-            for line in kept:
-                self._write_event(line, time.time() - kept[-1]["seconds"] + line["seconds"])
-            self._events.flush()
+            self._unwritten = [(line, time.time() - kept[-1]["seconds"] + line["seconds"]) for line in kept]
+            self._write_events()
 
     def follow(self, follower: Callable[[Line], None]) -> None:
         """Have `follower` called with the lines from before the run resumed, and then with each new one."""
@@ -60,22 +60,28 @@ class Logs:
         with self._writing():
             self._lines.write(_encode(line))
             self._lines.flush()
-            self._write_event(line, time.time())
-            self._events.flush()
+            self._unwritten.append((line, time.time()))
+            if time.monotonic() >= self._events_due:
+                self._write_events()
         for follower in self._followers:
             follower(line)
 
     def close(self) -> None:
-        for file in (self._lines, self._events):
+        for last_act in (self._write_events, self._lines.close, self._events.close):
             with contextlib.suppress(OSError):  # a full disk was reported when the line was written
-                file.close()
+                last_act()
 
-    def _write_event(self, line: Line, wall_time: float) -> None:
-        event = Event(wall_time=wall_time, step=line["step"])
-        for name, value in line.items():
-            if name not in COUNTERS:
-                event.summary.value.add(tag=name, simple_value=value)
-        self._events.write(event.SerializeToString())
+    def _write_events(self) -> None:
+        """Several at a time where lines come fast, as each then costs much less."""
+        unwritten, self._unwritten = self._unwritten, []
+        for line, wall_time in unwritten:
+            event = Event(wall_time=wall_time, step=line["step"])
+            for name, value in line.items():
+                if name not in COUNTERS:
+                    event.summary.value.add(tag=name, simple_value=value)
+            self._events.write(event.SerializeToString())
+        self._events.flush()
+        self._events_due = time.monotonic() + EVENT_SECONDS
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

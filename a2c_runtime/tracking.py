@@ -1,6 +1,8 @@
 """Send a run to Weights & Biases, or keep it for `wandb sync` when the server is out of reach."""
 
 import os
+import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,40 +23,50 @@ class Tracker:
     ) -> None:
         """`run_id` is that of the W&B run to go on with. A run that the caller's program opened is used as it is."""
         self._folder, self._say, self._working = folder, say, True
-        self._sync = f"wandb sync --include-online {folder / 'wandb'}"
         self._is_ours = wandb.run is None
         self._run: Any = wandb.run or self._open(args, config, run_id)
         if not self._is_ours:
             self._run.config.setdefaults(config)
         self.run_id: str = self._run.id
-        self._first_step = self._run.step
+        # A W&B run cannot forget steps, so a resumed one gets only new ones. This file knows them offline too.
+        self._sent = folder / "wandb" / f"steps-sent-{self.run_id}.txt"
+        sent = re.findall(rb"\d+", self._sent.read_bytes()) if self._sent.exists() else []
+        self._next_step = max((int(step) + 1 for step in sent), default=0)
         if self._is_ours and not self._run.disabled:  # a sweep overrides both, and a resumed run must find them again
             args.wandb_project_name = self._run.project or args.wandb_project_name
             args.wandb_entity = self._run.entity or args.wandb_entity
 
     def write(self, line: Line) -> None:
-        if line["step"] >= self._first_step:  # a resumed W&B run keeps the steps that it has
+        if line["step"] >= self._next_step:
             with self._sending():
-                self._run.log({"global_step": line["step"], **line}, step=line["step"])
+                self._log(line, line["step"], commit=True)
+                self._next_step = line["step"] + 1
+                self._sent.parent.mkdir(exist_ok=True)
+                with self._sent.open("a") as file:
+                    print(line["step"], file=file)
 
     def add_video(self, path: Path, step: int) -> None:
-        if step >= self._first_step:
-            with self._sending():
-                self._run.log({"videos": wandb.Video(str(path), format="mp4")}, step=step)
+        with self._sending():
+            self._log({"videos": wandb.Video(str(path), format="mp4")}, step, commit=False)
 
     def add_results(self, summary: dict[str, Any], files: list[Path]) -> None:
         with self._sending():
             self._run.summary.update(summary)
             for path in files:
-                self._run.save(path.resolve(), base_path=path.resolve().parent, policy="now", glob=False)
+                # A copy, where W&B would make a link that breaks if the folder is moved before it is synced.
+                self._run.save(shutil.copy(path, self._run.dir), base_path=self._run.dir, policy="now", glob=False)
 
     def close(self, error_kind: type | None, *_: Any) -> None:
         if self._is_ours:
-            offline = self._run.offline
+            offline, disabled = self._run.offline, self._run.disabled
             with self._sending():
                 self._run.finish(exit_code=int(error_kind is not None))
-            if offline:
-                self._say(f"the W&B run is kept offline: upload it with {self._sync}")
+            if offline and not disabled:
+                self._say(f"the W&B run is kept offline: upload it with wandb sync {self._folder / 'wandb'}")
+
+    def _log(self, entries: dict[str, Any], step: int, commit: bool) -> None:
+        own_step = max(step, self._next_step) if self._is_ours else None  # the caller may count steps its own way
+        self._run.log({"global_step": step, **entries}, step=own_step, commit=commit)
 
     def _open(self, args: RunArgs, config: dict[str, Any], run_id: str | None) -> Any:
         settings = wandb.Settings(
@@ -88,5 +100,6 @@ class Tracker:
             yield
         except Exception as error:
             if self._working:
-                self._say(f"W&B failed ({' '.join(str(error).split())}): upload what is missing with {self._sync}")
+                sync = f"wandb sync --include-online {self._folder / 'wandb'}"
+                self._say(f"W&B failed ({' '.join(str(error).split())}): upload what is missing with {sync}")
             self._working = False

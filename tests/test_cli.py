@@ -1,0 +1,145 @@
+import json
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from commands import ROOT, flags, read, refusal, trainer
+from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
+from wandb.sdk.lib.config_util import save_config_file_from_dict
+
+from a2c_runtime.cli import as_flags, parse
+from a2c_vec import Args
+
+
+@pytest.mark.parametrize(
+    "argv, expected",
+    [
+        (["--cuda"], {"cuda": True}),
+        (["--cuda=false", "--norm-obs", "True"], {"cuda": False, "norm_obs": True}),
+        (["--no-anneal-lr", "--no_preset"], {"anneal_lr": False, "preset": False}),
+        (["--total-timesteps", "1e6", "--num_envs=16.0"], {"total_timesteps": 10**6, "num_envs": 16}),
+        (["--total-timesteps", "2_000"], {"total_timesteps": 2000}),
+        (["--seed", "9007199254740993"], {"seed": 2**53 + 1}),
+        (["--target-return", "-1e2", "--target_kl=None"], {"target_return": -100.0, "target_kl": None}),
+        (["--hidden-sizes", "32", "8"], {"hidden_sizes": (32, 8)}),
+        (["--hidden-sizes=32,8"], {"hidden_sizes": (32, 8)}),
+        (["--hidden-sizes", "[32,", "8]"], {"hidden_sizes": (32, 8)}),
+        (["--hidden-sizes"], {"hidden_sizes": ()}),
+        (["--obs-keys", "arm angle", "goal"], {"obs_keys": ("arm angle", "goal")}),
+        (["--exp-name", "007", "--run-dir", "seed=3"], {"exp_name": "007", "run_dir": "seed=3"}),
+        (["--exp-name", "+a=b", "--config", "a.json"], {"exp_name": "+a=b", "config": "a.json"}),
+        (["--env-kwargs", "g=9.8", "seed=2", "map=4x4"], {"env_kwargs": {"g": 9.8, "seed": 2, "map": "4x4"}}),
+        (["--env-kwargs", '{"a": true}', "--env-kwargs.b=False"], {"env_kwargs": {"a": True, "b": False}}),
+        (["--quiet", "gamma=0.5", "++seed=3"], {"quiet": True, "gamma": 0.5, "seed": 3}),
+        (["--seed", "1", "--seed", "2"], {"seed": 2}),
+    ],
+)
+def test_what_people_type_is_read_and_can_be_written_back(argv, expected):
+    chosen = parse(Args, argv).chosen()
+    assert chosen == expected
+    assert all(type(chosen[name]) is type(value) for name, value in expected.items())
+    assert parse(Args, as_flags(expected)).chosen() == expected
+
+
+def agent_forms(values, monkeypatch):
+    """Every command line that wandb's own code builds for a trial, in the environment that its agent sets."""
+    trial = {name: {"value": value} for name, value in values.items()}
+    save_config_file_from_dict("wandb/trial.yaml", trial)
+    monkeypatch.setenv("WANDB_SWEEP_PARAM_PATH", "wandb/trial.yaml")
+    forms = create_sweep_command_args({"args": trial})
+    Path("trial.json").write_text(json.dumps(forms.pop("args_dict")))
+    assert len(forms) >= 7
+    return [*forms.values(), ["trial.json"]]
+
+
+def test_every_argument_form_of_wandb_agent_gives_the_same_settings(monkeypatch):
+    same = {"anneal_lr": False, "cuda": True, "target_kl": None, "learning_rate": 1e-05, "exp_name": "two words"}
+    same |= {"advantage": "n-step", "target_return": -90.5}
+    values = same | {"env_kwargs": {"a": True, "b": "x y"}, "env_kwargs.g": 9.8, "num_envs": 16.0, "ent_coef": "1e-4"}
+    values |= {"hidden_sizes": [32, 32], "wrappers": ["a:b"], "total-timesteps": 1e6}
+    expected = same | {"env_kwargs": {"a": True, "b": "x y", "g": 9.8}, "num_envs": 16, "ent_coef": 1e-4}
+    expected |= {"hidden_sizes": (32, 32), "wrappers": ("a:b",), "total_timesteps": 10**6}
+    for argv in agent_forms(values, monkeypatch):
+        assert parse(Args, argv).chosen() == expected, argv
+        assert parse(Args, ["--seed", "2", *argv]).chosen() == expected | {"seed": 2}, argv
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "sweeps").glob("*.yaml")), ids=lambda path: path.stem)
+def test_the_arguments_for_every_shipped_sweep_parse(path, monkeypatch):
+    sweep = yaml.safe_load(path.read_text())
+    assert (ROOT / sweep["program"]).exists()
+    options = {}
+    for name, entry in sweep["parameters"].items():
+        ends = [float(entry[end]) if "distribution" in entry else entry[end] for end in ("min", "max") if end in entry]
+        options[name] = ends or entry.get("values") or [entry["value"]]
+    for turn in range(max(map(len, options.values()))):
+        values = {name: choices[turn % len(choices)] for name, choices in options.items()}
+        for argv in agent_forms(values, monkeypatch):
+            assert json.loads(json.dumps(parse(Args, argv).chosen())) == values
+
+
+def test_a_copy_can_add_settings_of_other_types():
+    @dataclass(kw_only=True)
+    class Mine(Args):
+        betas: list[float] = field(default_factory=list)
+        data: Path | None = None
+
+    chosen = parse(Mine, ["--betas", "0.5", "1", "--data", "12"]).chosen()
+    assert chosen == {"betas": [0.5, 1.0], "data": Path("12")}
+
+
+@pytest.mark.parametrize(
+    "argv, words",
+    [
+        (["--learning-rat", "1"], "did you mean --learning-rate?"),
+        (["--no-norm-ob"], "did you mean --no-norm-obs?"),
+        (["CartPole-v1"], "--vector takes one value"),
+        (["--gamma", "1.5"], "--gamma must be between 0 and 1"),
+        (["--gamma", "nan"], "--gamma must be a number"),
+        (["--gamma"], "--gamma takes one value"),
+        (["--num-envs", "0"], "--num-envs must be at least 1"),
+        (["--num-envs", "2.5"], "--num-envs must be a whole number"),
+        (["--cuda=maybe"], "true or false"),
+        (["--algo", "dqn"], "one of a2c, ppo, reinforce"),
+        (["--env-kwargs", "fast"], "NAME=VALUE"),
+        (["--seed.x=1"], "--seed must be a whole number"),
+        (["--env-id", "CartPol-v1"], "unknown env id"),
+        (["--num-envs", "1e9", "--num-steps", "1e4"], "lower --num-envs or --num-steps"),
+        (["--auto-resume"], "needs --run-dir"),
+        (["--resume", "nowhere"], "is not one"),
+        (["--init-from", "nowhere"], "cannot read nowhere"),
+        (["--config", "nowhere.json"], "cannot read nowhere.json"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_no_run(argv, words):
+    assert words in refusal(trainer, "--vector", "sync", *argv)
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    "module, argv, extra",
+    [("Box2D", ["--env-id", "LunarLander-v3"], "box2d"), ("imageio_ffmpeg", ["--capture-video"], "video")],
+)
+def test_a_missing_extra_is_named_before_training(module, argv, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert f".[{extra}]" in refusal(trainer, *flags(), *argv)
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_cuda_without_a_gpu_trains_on_the_cpu_but_device_cuda_is_an_error(capsys):
+    trainer(*flags(quiet=False, total_timesteps=100, run_dir="run"), "--cuda")
+    assert capsys.readouterr().out.count("no GPU is available") == 1
+    assert read("run", "summary.json")["device"] == "cpu"
+    assert "use --device cpu" in refusal(trainer, "--device", "cuda")
+
+
+def test_help_lists_every_setting(capsys):
+    with pytest.raises(SystemExit) as stop:
+        trainer("--help")
+    shown = capsys.readouterr().out
+    assert stop.value.code == 0 and "--given" not in shown
+    assert all(f"--{name.replace('_', '-')}" in shown for name in Args().settings())

@@ -1,0 +1,40 @@
+import pytest
+from tiny_envs import Cue
+from training import train
+
+import a2c_vec
+
+CARTPOLE = {"vector": "native", "num_envs": 16, "num_steps": 32, "hidden_sizes": (64, 64), "learning_rate": 3e-3}
+CARTPOLE |= {"total_timesteps": 200_000, "quiet": False, "ent_coef": 0.0, "shared_backbone": False, "norm_adv": True}
+
+
+def warnings(capsys):
+    return [line for line in capsys.readouterr().out.splitlines() if line.startswith("warning")]
+
+
+@pytest.mark.parametrize("changed_env", [{}, {"max_episode_steps": 300}], ids=["known goal", "no known goal"])
+def test_a_collapsed_policy_is_reported_once_with_the_flag_to_try(changed_env, capsys):
+    train(**CARTPOLE | {"learning_rate": 1.0, "critic_learning_rate": 3e-3} | changed_env)
+    (warning,) = warnings(capsys)
+    assert "entropy has collapsed" in warning and "--ent-coef" in warning
+
+
+def test_a_critic_that_learns_nothing_is_reported_once_even_if_the_run_was_resumed(capsys):
+    train(callback=lambda run: run.step > 60_000, run_dir="run", **CARTPOLE | {"vf_coef": 0.0})
+    assert not warnings(capsys)
+    a2c_vec.train(a2c_vec.Args(resume="run"))
+    (warning,) = warnings(capsys)
+    assert "explained variance" in warning and "--vf-coef" in warning
+
+
+@pytest.mark.parametrize("settings", [{"seed": 1}, {"seed": 2}, {"env_id": "Acrobot-v1"}, {"env_id": "Pendulum-v1"}])
+def test_healthy_runs_are_silent(settings, capsys):
+    train(**CARTPOLE | settings)
+    assert not warnings(capsys)
+
+
+def test_a_solved_task_with_no_entropy_and_nothing_to_explain_is_no_failure(capsys):
+    result = train(Cue, quiet=False, total_timesteps=90_000, num_envs=16, num_steps=32, ent_coef=0.0)
+    assert result.summary["return_mean_100"] == 1
+    assert max(result.policy.distribution(0)[0]["probabilities"]) > 0.999
+    assert not warnings(capsys)

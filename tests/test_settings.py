@@ -1,0 +1,114 @@
+import copy
+import dataclasses
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from commands import read, refusal, trainer
+from training import train, weights
+
+from a2c_runtime import resolve as resolve_module
+from a2c_runtime.cli import parse
+from a2c_runtime.errors import UserError
+from a2c_vec import Args, load
+
+PRESET = {"num_envs": 3, "gamma": 0.123, "norm_obs": not Args.norm_obs, "hidden_sizes": [7]}
+DEFAULTS = {name: getattr(Args, name) for name in PRESET}
+
+
+@pytest.fixture(autouse=True)
+def _known_presets(monkeypatch):
+    monkeypatch.setattr(resolve_module, "_presets", lambda: {"a2c": {"CartPole-v1": PRESET}})
+
+
+def resolved(args):
+    return resolve_module.resolve(args).args
+
+
+def assigned(**settings):
+    args = Args()
+    for name, value in settings.items():
+        setattr(args, name, value)
+    return args
+
+
+WAYS = {
+    "field": Args,
+    "flag": lambda **settings: parse(Args, [f"--{name}={value}" for name, value in settings.items()]),
+    "assignment": assigned,
+    "replace": lambda **settings: dataclasses.replace(Args(seed=5), **settings),
+    "replace of another field": lambda **settings: dataclasses.replace(Args(**settings), seed=5),
+    "pickle": lambda **settings: pickle.loads(pickle.dumps(Args(**settings))),
+    "copy": lambda **settings: copy.deepcopy(Args(**settings)),
+    "asdict": lambda **settings: Args(**dataclasses.asdict(Args(**settings))),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_chosen_setting_overrides_the_preset_even_at_its_default_value(way):
+    for name, default in DEFAULTS.items():
+        args = resolved(WAYS[way](**{name: default}))
+        assert {key: getattr(args, key) for key in PRESET} == PRESET | {"hidden_sizes": (7,), name: default}
+
+
+@pytest.mark.parametrize("settings", [{"preset": False}, {"env_id": "Acrobot-v1"}, {"algo": "ppo"}])
+def test_a_preset_is_for_one_algorithm_and_env_and_can_be_turned_off(settings):
+    assert resolved(Args(**settings)).gamma != PRESET["gamma"]
+
+
+def test_the_preset_is_printed_and_recorded_without_what_was_overridden(capsys):
+    trainer("--total-timesteps", "1", "--vector", "sync", "--runner", "eager", "--gamma", "0.5", "--run-dir", "run")
+    assert f"preset: num_envs=3, norm_obs={PRESET['norm_obs']}, hidden_sizes=(7,)\n" in capsys.readouterr().out
+    assert read("run", "config.json").items() >= (PRESET | {"gamma": 0.5}).items()
+
+
+def test_changes_in_place_and_through_a_dict_count_and_the_callers_args_are_left_alone():
+    args = Args(**dataclasses.asdict(Args()) | {"gamma": 0.5})
+    args.env_kwargs["sutton_barto_reward"] = True
+    before = copy.deepcopy(vars(args))
+    assert (resolved(args).gamma, resolved(args).env_kwargs) == (0.5, {"sutton_barto_reward": True})
+    assert vars(args) == before
+
+
+def test_mistakes_in_python_are_refused_too():
+    with pytest.raises(UserError, match="--gamma must be between 0 and 1"):
+        resolved(Args(gamma=2))
+    with pytest.raises(UserError, match="did you mean learning_rate"):
+        resolved(assigned(learningrate=1))
+
+
+def test_a_config_repeats_a_run_and_a_flag_changes_one_thing():
+    first = train(total_timesteps=500, seed=7, gamma=0.9, env_kwargs={"sutton_barto_reward": True})
+    trainer("--config", first.run_dir / "config.json", "--run-dir", "again")
+    trainer("--config", first.run_dir, "--run-dir", "ablation", "--ent-coef", "0.25")
+    original, ablation = read(first.run_dir, "config.json"), read("ablation", "config.json")
+    changed = {name for name in original if original[name] != ablation[name]}
+    assert changed - {"provenance"} == {"ent_coef", "run_dir", "config"}
+    assert torch.equal(torch.nn.utils.parameters_to_vector(load("again").agent.parameters()), weights(first))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_written_by_hand_is_read_as_flags_are(encoding):
+    settings = {"learning-rate": "3e-4", "cuda": "false", "num_envs": 4.0, "hidden_sizes": 5, "exp_name": "é"}
+    Path("mine.json").write_text(json.dumps(settings, ensure_ascii=False), encoding=encoding)
+    args = resolved(Args(config="mine.json"))
+    assert (args.learning_rate, args.cuda, args.num_envs, args.hidden_sizes) == (3e-4, False, 4, (5,))
+    assert (args.exp_name, args.gamma) == ("é", PRESET["gamma"])
+
+
+@pytest.mark.parametrize(
+    "text, words",
+    [
+        ('{"gama": 0.9}', "did you mean gamma?"),
+        ('{"gamma": 0.9, "gamma": 0.8}', "sets gamma twice"),
+        ('{"num-envs": 1, "num_envs": 2}', "sets num_envs twice"),
+        ('{"gamma": 9}', "in mine.json, --gamma must be between"),
+        ('{"gamma": 0.9,}', "not valid JSON"),
+        ("[1]", "one JSON object"),
+    ],
+)
+def test_a_bad_config_is_refused(text, words):
+    Path("mine.json").write_text(text)
+    assert words in refusal(trainer, "--config", "mine.json")
