@@ -7,6 +7,7 @@ tensor operations are recorded once and replayed without Python. Pass --runner e
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from os import PathLike
 from typing import ClassVar, Literal, NamedTuple
 
@@ -106,16 +107,19 @@ class Args(RunArgs):
 # The agent
 
 
-def initialised(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+def initialised(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2), bias_std: float = 0.0) -> nn.Module:
     nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+    nn.init.normal_(layer.bias, std=bias_std)  # type: ignore[arg-type]
     return layer
 
 
 def mlp(size: int, hidden_sizes: tuple[int, ...]) -> nn.Sequential:
     layers = []
-    for before, after in zip((size, *hidden_sizes), hidden_sizes, strict=False):
-        layers += [initialised(nn.Linear(before, after)), nn.Tanh()]
+    for before, after in pairwise((size, *hidden_sizes)):
+        # With few inputs, the usual gain leaves tanh nearly linear, and with no bias the network is an odd function,
+        # which values seldom are. Either one slows the critic enough to mislead the actor.
+        gain = math.sqrt(max(2, after / before))
+        layers += [initialised(nn.Linear(before, after), gain, bias_std=0.5), nn.Tanh()]
     return nn.Sequential(*layers)
 
 
