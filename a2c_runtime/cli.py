@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import io
 import json
 import os
 import re
@@ -27,6 +28,8 @@ def run_command(cls: type[Args], train: Callable[[Args], Any]) -> None:
 
 @contextlib.contextmanager
 def errors_as_one_line() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show stops no run
     try:
         yield
     except UserError as error:
@@ -78,6 +81,8 @@ def read_settings(cls: type, values: dict[str, Any], source: str) -> dict[str, A
             raise UserError(f"{source} sets {name} twice")
         elif isinstance(value, str):
             value = _value(name, [value], kind)
+        elif isinstance(value, list) and typing.get_origin(kind) in (tuple, list):
+            value = [_value(name, [x], typing.get_args(kind)[0]) if isinstance(x, str) else x for x in value]
         try:
             settings = merged(settings, {name: checked(name, value, kind)})
         except UserError as error:

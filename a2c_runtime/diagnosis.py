@@ -11,7 +11,7 @@ from a2c_runtime.logs import Line
 LINES, STEPS, UPDATES = 4, 40_000, 20  # a verdict rests on at least this many of each
 LONGEST_WAIT = 2_000_000  # steps that a critic is given, in a long run
 COLLAPSED = 0.02  # of a uniform choice's entropy, or of a continuous action's half-width as its deviation
-NEAR_ZERO = 0.05
+NEAR_ZERO, WORKED = 0.05, 0.5  # explained variance
 FIRST_EPISODES = 10
 ENTROPY, EXPLAINED, RETURN = "losses/entropy", "losses/explained_variance", "charts/return_mean_100"
 
@@ -55,13 +55,16 @@ class Diagnosis:
             )
 
     def _watch_critic(self, explained: list[float], line: Line) -> None:
-        """Only from the start: a task that has been solved leaves little variance to explain."""
+        """Only from the start, and not if the run does well: a solved task leaves little variance to explain."""
         explained.append(line[EXPLAINED])
         if len(explained) < 2 * LINES or line["step"] < self._critic_due or line["update"] < 2 * UPDATES:
             return
         self._explained = None
-        solved = self._goal is not None and line.get(RETURN, -math.inf) >= self._goal
-        if sorted(explained)[len(explained) * 3 // 4] < NEAR_ZERO and not solved:
+        if self._goal is None or not self.first_returns:
+            excused = max(explained) >= WORKED
+        else:
+            excused = line.get(RETURN, -math.inf) >= min(self._goal, (self.first_returns[0] + self._goal) / 2)
+        if sorted(explained)[len(explained) * 3 // 4] < NEAR_ZERO and not excused:
             self._say(
                 f"warning at step {line['step']:,}: explained variance stays at {median(explained):.2f}, so the "
                 "critic predicts nothing: try a higher --vf-coef, or another --critic-learning-rate"

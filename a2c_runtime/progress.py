@@ -1,17 +1,19 @@
 """What a person sees while a run goes on: a bar on a terminal, and plain lines elsewhere."""
 
+import shutil
 import sys
 import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-SHOWN = {
-    "charts/return_mean_100": "return",
-    "losses/policy_loss": "policy",
-    "losses/value_loss": "value",
-    "losses/entropy": "entropy",
+SHOWN = {  # each metric's label, and the one for a narrow terminal
+    "charts/return_mean_100": ("return", "return"),
+    "losses/policy_loss": ("policy", "pg"),
+    "losses/value_loss": ("value", "vf"),
+    "losses/entropy": ("entropy", "ent"),
 }
+NARROW = 125  # columns
 
 
 class Progress:
@@ -31,15 +33,22 @@ class Progress:
             return
         metrics = latest()
         speed = metrics["charts/SPS"]
-        figures = [f"{label} {metrics[name]:.4g}" for name, label in SHOWN.items() if metrics.get(name) is not None]
-        left = timedelta(seconds=round(max(0, total - step) / max(speed, 1e-3)))
-        text = ", ".join([f"{speed:,.0f} steps/s", *figures, f"{left} left"])
+        seconds_left = round(max(0, total - step) / max(speed, 1e-3))
+        shown = [(*labels, metrics[name]) for name, labels in SHOWN.items() if metrics.get(name) is not None]
+        figures = (f"{label} {value:.4g}" for label, _, value in shown)
+        text = ", ".join([f"{speed:,.0f} steps/s", *figures, f"{timedelta(seconds=seconds_left)} left"])
         if sys.stderr.isatty():
-            if self._bar is None:
-                from tqdm import tqdm
+            from tqdm import tqdm
 
-                layout = "{percentage:3.0f}%|{bar:10}| {n_fmt} steps, {desc}"
-                self._bar = tqdm(total=total, unit_scale=True, bar_format=layout, dynamic_ncols=True)
+            if self._bar is None:
+                self._bar = tqdm(total=total, unit_scale=True, bar_format="{desc}", dynamic_ncols=True)
+            self._bar.bar_format = "{percentage:3.0f}%|{bar:10}| {n_fmt} steps, {desc}"
+            if shutil.get_terminal_size().columns < NARROW:
+                figures = (f"{label} {value:{'.4g' if label == 'return' else '.2g'}}" for _, label, value in shown)
+                text = " ".join(
+                    [f"{tqdm.format_sizeof(speed)}/s", f"{tqdm.format_interval(seconds_left)} left", *figures]
+                )
+                self._bar.bar_format = "{percentage:3.0f}%|{bar:5}| {desc}"
             self._bar.n = min(step, total)
             self._bar.set_description_str(text)
         else:

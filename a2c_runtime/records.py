@@ -90,9 +90,11 @@ class Records:
             paths = [self.folder / name for name in (CHECKPOINT, BEST)]
             self._tracker.add_results(summary, [path for path in paths if path.exists()])
 
-    def _track(self, stack: ExitStack, config: dict[str, Any]) -> "Tracker":
-        from a2c_runtime.tracking import Tracker
+    def _track(self, stack: ExitStack, config: dict[str, Any]) -> "Tracker | None":
+        from a2c_runtime.tracking import Tracker, is_disabled
 
+        if is_disabled():
+            return None
         tracker = Tracker(self._run.args, self.folder, config, self._wandb_id, self._run.say)
         stack.push(tracker.close)
         self._wandb_id = tracker.run_id

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import tomllib
 from collections.abc import Collection
 from functools import cache
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from a2c_runtime.checkpoint import CHECKPOINT, read_checkpoint
-from a2c_runtime.cli import merged, read_json, read_settings
+from a2c_runtime.cli import as_flags, merged, read_json, read_settings
 from a2c_runtime.errors import UserError
 from a2c_runtime.run_folder import CONFIG
 from a2c_runtime.settings import OF_ONE_RUN, REPORTING, RunArgs, checked, flag, kind_of, setting_types
@@ -65,8 +66,8 @@ def refuse_unless_given(stored: RunArgs, given: Collection[str]) -> None:
     names_code = {"env_id": ":" in stored.env_id or stored.env_id == "godot", "wrappers": bool(stored.wrappers)}
     for name, value in stored.settings().items():
         if name not in given and names_code.get(name):
-            words = value if isinstance(value, str) else " ".join(value)
-            raise UserError(f"the run's {flag(name)} names code to run: to allow that, add {flag(name)} {words!r}")
+            again = shlex.join(as_flags({name: value}))
+            raise UserError(f"the run's {flag(name)} names code to run: to allow that, add {again}")
         if name not in given and UNSAVED in repr(value):
             raise UserError(f"the run's {flag(name)} held an object that a checkpoint cannot: pass it again")
 

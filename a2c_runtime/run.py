@@ -195,8 +195,8 @@ class Run:
                 self._finish()
             if error is not None:
                 raise error  # so that the stack's exits see it
-            if self._stop_reason == "interrupted":
-                raise Interrupted(self._signals.received or 2)
+        if self._stop_reason == "interrupted":
+            raise Interrupted(self._signals.received or 2)
 
     def _seed(self, stream: int) -> int:
         return derived_seed(self.args.seed, stream, self.ranks.rank, self.step)

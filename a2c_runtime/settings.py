@@ -115,7 +115,7 @@ class RunArgs(metaclass=_NotesChoices):
     """resume --run-dir if it holds a run, and start it otherwise"""
     init_from: str | None = None
     """a run folder or checkpoint to take weights and normalisers from"""
-    checkpoint_seconds: Weight = 60.0
+    checkpoint_seconds: Annotated[float, Range(0, math.inf, "0 or more")] = 60.0
     """time between checkpoints"""
     log_every: Whole = 0
     """steps between log lines; 0 for a two-hundredth of the run, and at least 10,000"""

@@ -17,13 +17,18 @@ from a2c_runtime.settings import RunArgs
 INIT_SECONDS, FINISH_SECONDS = 15, 120
 
 
+def is_disabled() -> bool:
+    """By WANDB_MODE=disabled or `wandb disabled`."""
+    return wandb.setup().settings.mode == "disabled"
+
+
 class Tracker:
     def __init__(
         self, args: RunArgs, folder: Path, config: dict[str, Any], run_id: str | None, say: Callable[[str], None]
     ) -> None:
         """`run_id` is that of the W&B run to go on with. A run that the caller's program opened is used as it is."""
         self._folder, self._say, self._working = folder, say, True
-        self._is_ours = wandb.run is None
+        self._is_ours, self._interrupted = wandb.run is None, False
         self._run: Any = wandb.run or self._open(args, config, run_id)
         if not self._is_ours:
             self._run.config.setdefaults(config)
@@ -32,7 +37,7 @@ class Tracker:
         self._sent = folder / "wandb" / f"steps-sent-{self.run_id}.txt"
         sent = re.findall(rb"\d+", self._sent.read_bytes()) if self._sent.exists() else []
         self._next_step = max((int(step) + 1 for step in sent), default=0)
-        if self._is_ours and not self._run.disabled:  # a sweep overrides both, and a resumed run must find them again
+        if self._is_ours:  # a sweep overrides both, and a resumed run must find them again
             args.wandb_project_name = self._run.project or args.wandb_project_name
             args.wandb_entity = self._run.entity or args.wandb_entity
 
@@ -50,6 +55,7 @@ class Tracker:
             self._log({"videos": wandb.Video(str(path), format="mp4")}, step, commit=False)
 
     def add_results(self, summary: dict[str, Any], files: list[Path]) -> None:
+        self._interrupted = summary["stopped_by"] == "interrupted"
         with self._sending():
             self._run.summary.update(summary)
             for path in files:
@@ -58,10 +64,10 @@ class Tracker:
 
     def close(self, error_kind: type | None, *_: Any) -> None:
         if self._is_ours:
-            offline, disabled = self._run.offline, self._run.disabled
+            offline = self._run.offline
             with self._sending():
-                self._run.finish(exit_code=int(error_kind is not None))
-            if offline and not disabled:
+                self._run.finish(exit_code=int(error_kind is not None or self._interrupted))
+            if offline:
                 self._say(f"the W&B run is kept offline: upload it with wandb sync {self._folder / 'wandb'}")
 
     def _log(self, entries: dict[str, Any], step: int, commit: bool) -> None:

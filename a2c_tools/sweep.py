@@ -1,39 +1,13 @@
 """Run a W&B sweep file on this machine, with no account or server. Run it again to go on where it stopped."""
 
-import argparse
-import math
-import os
-import shlex
-import subprocess
-from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from statistics import fmean, pstdev
-from typing import Any
 
 from a2c_runtime import machine
-from a2c_runtime.cli import as_flags, merged, read_flags, read_json, read_settings
-from a2c_runtime.errors import UserError
-from a2c_runtime.resolve import plain
-from a2c_runtime.run_folder import locked, write_json
-from a2c_runtime.settings import flag, suggestion
+from a2c_runtime.run_folder import locked
 from a2c_runtime.signals import Signals
 from a2c_tools.options import Parser, count
-from a2c_tools.script import load_script
-from a2c_tools.sweep_file import SweepFile, read_sweep_file
-from a2c_tools.sweep_search import Point, Search
-from a2c_tools.sweep_workers import Outcome, Workers
-
-STATE, USUAL_COUNT, ROWS_SHOWN = "sweep.json", 20, 20
-
-
-@dataclass
-class Trial:
-    number: int
-    point: Point
-    values: dict[str, Any]
-    runs: dict[str, Outcome] = field(default_factory=dict)  # by seed
+from a2c_tools.sweep_file import USUAL_COUNT, read_sweep_file
+from a2c_tools.sweep_workers import begin_importing
 
 
 def main(argv: list[str]) -> None:
@@ -46,171 +20,11 @@ def main(argv: list[str]) -> None:
     add("--sweep-dir", type=Path, help="where the runs are kept (default: runs/sweep-NAME, after the file)")
     add("--retry-failed", action="store_true", help="run the trials that failed earlier again")
     options, flags = parser.parse_known_args(argv)
-    sweep = Sweep(read_sweep_file(options.file), options, flags)
+    file = read_sweep_file(options.file)
+    begin_importing()
+    from a2c_tools.sweep_trials import Sweep  # only now, so that torch loads here and for the workers at once
+
+    sweep = Sweep(file, options, flags)
     with locked(sweep.folder, "--sweep-dir"), Signals(lambda: True).handled():
         sweep.run()
     sweep.report()
-
-
-class Sweep:
-    def __init__(self, file: SweepFile, options: argparse.Namespace, flags: list[str]) -> None:
-        self.file, self.options = file, options
-        self.folder = options.sweep_dir or Path("runs", f"sweep-{options.file.stem}")
-        self.script_path = options.script or _find_program(file.program, options.file)
-        script = load_script(self.script_path)
-        if not (hasattr(script, "Args") and hasattr(script, "train")):
-            raise UserError(f"{self.script_path} has no Args and train: name your copy of a2c_vec.py with --script")
-        self.args_class = script.Args
-        self.in_file, self.typed = read_flags(script.Args, file.flags), read_flags(script.Args, flags)
-        self._refuse_mistakes()
-        self.first_seed = self._settings({name: p.examples()[0] for name, p in file.parameters.items()}).get("seed", 1)
-        self.search = Search(file, 0 if "seed" in self._swept() else self.first_seed)
-        usual = self.search.size if file.method == "grid" else USUAL_COUNT
-        self.count = min(options.count or file.run_cap or usual, self.search.size)
-        self.trials: list[Trial] = []
-        # What must stay the same for earlier trials to be comparable with new ones.
-        self.definition = {
-            "script": Path(self.script_path or "a2c_vec.py").name,
-            "method": file.method,
-            "parameters": repr(file.content["parameters"]),
-            "flags": repr(sorted(plain(merged(self.in_file, self.typed)).items())),
-        }
-
-    def run(self) -> None:
-        self._load()
-        print(f"{self.file.method} search for {self.file.metric}: {self.count} trials in {self.folder}", flush=True)
-        if "early_terminate" in self.file.content:
-            print("early_terminate needs a W&B server, so every trial runs to its end")
-        due = self._due()
-        with closing(Workers(self.script_path, min(self.options.jobs, self.count * self.options.seeds))) as workers:
-            while True:
-                while workers.has_room() and (job := next(due, None)):
-                    trial, seed = job
-                    place = {"run_dir": str(self._trial_folder(trial) / f"seed-{seed}"), "auto_resume": True}
-                    workers.submit(job, {"quiet": True, **self._settings(trial.values), "seed": int(seed), **place})
-                if not workers.busy:
-                    return
-                (trial, seed), outcome = workers.next_outcome()
-                trial.runs[seed] = outcome
-                self._save()
-                if self._is_done(trial):
-                    self.search.tell(trial.number, self._score(trial))
-                    values = ", ".join(f"{name}={trial.values[name]}" for name in self._varied())
-                    print(f"trial {trial.number + 1}/{self.count}: {self._result(trial)} ({values})", flush=True)
-
-    def report(self) -> None:
-        done = [trial for trial in self.trials if self._is_done(trial)]
-        scored = [trial for trial in done if self._score(trial) is not None]
-        if not scored:
-            raise UserError(f"no trial finished; the first {self._result(done[0])}. Mend that, and add --retry-failed")
-        ranked = sorted(scored, key=lambda trial: -self.file.sign * (self._score(trial) or 0))
-        table = [["rank", "trial", self.file.metric, *self._varied()]]
-        for rank, trial in enumerate(ranked[:ROWS_SHOWN], 1):
-            cells = rank, trial.number + 1, self._result(trial), *(trial.values[name] for name in self._varied())
-            table.append([str(cell) for cell in cells])
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        print("", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table), sep="\n")
-        if failed := len(done) - len(scored):
-            print(f"{failed} of {len(done)} trials failed: see {self.folder / STATE}")
-        program = ["python", self.script_path] if self.script_path else ["python", "-m", "a2c_vec"]
-        command = [*program, *as_flags(self._settings(ranked[0].values))]
-        quoted = subprocess.list2cmdline(command) if os.name == "nt" else shlex.join(command)
-        print(f"\nThe best is in {self._trial_folder(ranked[0])}. To train it again:\n{quoted}")
-
-    def _settings(self, values: dict[str, Any]) -> dict[str, Any]:
-        swept = read_settings(self.args_class, values, str(self.options.file))
-        return merged(merged(self.in_file, swept), self.typed)
-
-    def _varied(self) -> list[str]:
-        return [name for name, parameter in self.file.parameters.items() if len(parameter.examples()) > 1]
-
-    def _swept(self) -> set[str]:
-        return {name.replace("-", "_") for name in self._varied()}
-
-    def _refuse_mistakes(self) -> None:
-        for name, parameter in self.file.parameters.items():
-            for value in parameter.examples():
-                for own in sorted(self._settings({name: value}).keys() & {"run_dir", "resume", "auto_resume"}):
-                    raise UserError(f"a sweep sets {flag(own)} itself: leave it out, and choose a --sweep-dir")
-        keys = {f"{name}.{key}" for name, value in self.typed.items() if isinstance(value, dict) for key in value}
-        for name in sorted(self._swept() & {*self.typed, *keys}):
-            raise UserError(f"the sweep varies {name}, so {flag(name)} cannot also be given: leave it out")
-        if "seed" in self._swept() and self.options.seeds > 1:
-            raise UserError("the sweep varies the seed itself: leave out --seeds, or that parameter")
-
-    def _load(self) -> None:
-        if not (self.folder / STATE).exists():
-            return
-        state = read_json(self.folder / STATE)
-        for name, value in self.definition.items():
-            if state["definition"][name] != value:
-                raise UserError(f"{self.folder} holds a sweep that differs in its {name}: choose another --sweep-dir")
-        self.trials = [Trial(**trial) for trial in state["trials"]]
-        self.count = max(self.count, len(self.trials))
-        for trial in self.trials:
-            self.search.ask(trial.point)
-            if self.options.retry_failed:
-                trial.runs = {seed: outcome for seed, outcome in trial.runs.items() if "error" not in outcome}
-            if self._is_done(trial):
-                self.search.tell(trial.number, self._score(trial))
-
-    def _save(self) -> None:
-        write_json(self.folder / STATE, {"definition": self.definition, "trials": [asdict(t) for t in self.trials]})
-
-    def _due(self) -> Iterator[tuple[Trial, str]]:
-        """The runs still to do. A new trial is chosen only when a worker is free for it, from all results so far."""
-        for number in range(int(self.count)):
-            if number == len(self.trials):
-                if self._reached_target():
-                    return
-                point = self.search.ask()
-                self.trials.append(Trial(number, point, plain(self.search.values(point))))
-                self._save()
-            trial = self.trials[number]
-            yield from ((trial, seed) for seed in self._seeds(trial) if seed not in trial.runs)
-
-    def _reached_target(self) -> bool:
-        if self.file.target is None:
-            return False
-        scores = (self._score(trial) for trial in self.trials if self._is_done(trial))
-        return any(score is not None and self.file.sign * (score - self.file.target) >= 0 for score in scores)
-
-    def _seeds(self, trial: Trial) -> list[str]:
-        first = self._settings(trial.values).get("seed", self.first_seed)
-        return [str(first + index) for index in range(self.options.seeds)]
-
-    def _trial_folder(self, trial: Trial) -> Path:
-        return self.folder / f"trial-{trial.number + 1:03}"
-
-    def _is_done(self, trial: Trial) -> bool:
-        return all(seed in trial.runs for seed in self._seeds(trial))
-
-    def _scores(self, trial: Trial) -> list[float]:
-        """One for each seed, or none if any of its runs failed."""
-        outcomes, name = [trial.runs[seed] for seed in self._seeds(trial)], self.file.metric
-        found = [outcome["metrics"][name] for outcome in outcomes if name in outcome.get("metrics", {})]
-        return found if len(found) == len(outcomes) and all(map(math.isfinite, found)) else []
-
-    def _score(self, trial: Trial) -> float | None:
-        return fmean(scores) if (scores := self._scores(trial)) else None
-
-    def _result(self, trial: Trial) -> str:
-        if scores := self._scores(trial):
-            return f"{fmean(scores):.5g}" + (f" ± {pstdev(scores):.3g}" if len(scores) > 1 else "")
-        if errors := [outcome["error"] for outcome in trial.runs.values() if "error" in outcome]:
-            return f"failed: {errors[0]}"
-        known = {name for other in self.trials for run in other.runs.values() for name in run.get("metrics", {})}
-        if self.file.metric not in known:  # likely misspelt, and every other trial would lack it too
-            hint = suggestion(self.file.metric, known) or f"choose from {', '.join(sorted(known))}"
-            raise UserError(f"the runs give no metric {self.file.metric!r}: {hint}")
-        return f"failed: it gave no {self.file.metric}"
-
-
-def _find_program(program: str | None, sweep_file: Path) -> str | None:
-    """As `wandb agent` does, from the current folder; or else beside the sweep file."""
-    for path in (Path(program), sweep_file.parent / program) if program else ():
-        if path.is_file():
-            return str(path)
-    if program not in (None, "a2c_vec.py", "a2c-vec"):
-        raise UserError(f"the program of {sweep_file}, {program}, is not there: mend it, or name it with --script")
-    return None

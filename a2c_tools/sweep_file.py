@@ -12,6 +12,7 @@ from typing import Any
 from a2c_runtime.errors import UserError, require
 from a2c_runtime.settings import suggestion
 
+USUAL_COUNT = 20  # of trials, where neither the file nor the user says
 METHODS = ("grid", "random", "bayes")
 FOR_THE_SERVER = ("name", "description", "project", "entity", "early_terminate", "controller", "apiVersion", "kind")
 KEYS = ("program", "method", "metric", "parameters", "command", "run_cap", *FOR_THE_SERVER)
@@ -114,7 +115,8 @@ def _read_yaml(path: Path) -> Any:
             return super().construct_mapping(node, deep)
 
     try:
-        return yaml.load(path.read_bytes(), Loader)
+        with path.open("rb") as file:
+            return yaml.load(file, Loader)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     except (yaml.YAMLError, ValueError) as error:

@@ -4,6 +4,8 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import sys
+import threading
 import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -11,10 +13,19 @@ from typing import Any
 
 from a2c_runtime.errors import UserError
 from a2c_runtime.logs import read_metrics
-from a2c_tools.script import load_script
 
 Outcome = dict[str, Any]  # {"metrics": the summary and each metric's last value} or {"error": one line}
 SECONDS_TO_SAVE = 30
+# A plain fork can hang in torch. A fork server has only imported it, so on Linux its children start at once.
+START = "forkserver" if sys.platform == "linux" else "spawn"
+
+
+def begin_importing() -> None:
+    if START == "forkserver":
+        from multiprocessing import forkserver
+
+        forkserver.set_forkserver_preload(["a2c_runtime", "torch", "gymnasium"])
+        forkserver.ensure_running()
 
 
 class Workers:
@@ -52,7 +63,7 @@ class Workers:
             process.kill()
 
     def _spawn(self) -> Any:
-        context = multiprocessing.get_context("spawn")  # a forked child can hang in torch
+        context: Any = multiprocessing.get_context(START)
         ours, theirs = context.Pipe()
         self._processes[ours] = context.Process(target=_serve, args=(theirs, self._script, self._count))
         self._processes[ours].start()
@@ -63,10 +74,20 @@ class Workers:
 def _serve(connection: Any, script_path: str | None, siblings: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # between runs; the sweep ends its workers
     os.environ["LOCAL_WORLD_SIZE"] = str(siblings)  # as under torchrun, each takes its share of the cores
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    from a2c_tools.script import load_script  # it can take seconds, in which Ctrl-C is already ignored
+
     script = load_script(script_path)
     with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
         while True:
             connection.send(_train(script, connection.recv()))
+
+
+def _end_with_parent() -> None:
+    """Or the run of a sweep that was killed would keep its folder locked."""
+    parent: Any = multiprocessing.parent_process()
+    parent.join()
+    signal.raise_signal(signal.SIGTERM)
 
 
 def _train(script: Any, settings: dict[str, Any]) -> Outcome:

@@ -19,15 +19,23 @@ def test_a_collapsed_policy_is_reported_once_with_the_flag_to_try(changed_env, c
     assert "entropy has collapsed" in warning and "--ent-coef" in warning
 
 
+class BlindCritic(a2c_vec.Network):
+    def forward(self, obs):
+        outputs, values = super().forward(obs)
+        return outputs, 0 * values
+
+
 def test_a_critic_that_learns_nothing_is_reported_once_even_if_the_run_was_resumed(capsys):
-    train(callback=lambda run: run.step > 60_000, run_dir="run", **CARTPOLE | {"vf_coef": 0.0})
+    train(None, lambda run: run.step > 60_000, BlindCritic, run_dir="run", **CARTPOLE | {"learning_rate": 1e-4})
     assert not warnings(capsys)
-    a2c_vec.train(a2c_vec.Args(resume="run"))
+    a2c_vec.train(a2c_vec.Args(resume="run"), network=BlindCritic)
     (warning,) = warnings(capsys)
     assert "explained variance" in warning and "--vf-coef" in warning
 
 
-@pytest.mark.parametrize("settings", [{"seed": 1}, {"seed": 2}, {"env_id": "Acrobot-v1"}, {"env_id": "Pendulum-v1"}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"seed": 2}, {"max_episode_steps": 100}, {"env_id": "Acrobot-v1"}, {"env_id": "Pendulum-v1"}]
+)
 def test_healthy_runs_are_silent(settings, capsys):
     train(**CARTPOLE | settings)
     assert not warnings(capsys)

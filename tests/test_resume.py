@@ -49,13 +49,15 @@ class Ramp(Corridor):
 
 @pytest.mark.parametrize("settings", [{}, {"algo": "ppo", "update_epochs": 2, "num_minibatches": 2}])
 def test_where_the_env_has_no_state_to_lose_a_resumed_run_is_the_unbroken_one(settings):
-    whole = train(Ramp, log_every=500, **settings)
-    train(Ramp, lambda run: run.update == 7, log_every=500, run_dir="broken", **settings)
+    # Smaller rollouts share one draw of noise, and a resumed run does without what was left of it.
+    settings = settings | {"num_envs": 128, "num_steps": 64, "total_timesteps": 24_000, "log_every": 10_000}
+    whole = train(Ramp, **settings)
+    train(Ramp, lambda run: run.update == 2, run_dir="broken", **settings)
     resumed = a2c_vec.train(a2c_vec.Args(resume="broken"), Ramp)
     for name, tensor in whole.policy.agent.state_dict().items():
         assert torch.equal(resumed.policy.agent.state_dict()[name], tensor), name
     assert all(resumed.summary[name] == whole.summary[name] for name in ("steps", "updates", "episodes"))
-    assert_logs_are_whole("broken", 500)
+    assert_logs_are_whole("broken", 10_000)
 
 
 def test_total_timesteps_extends_a_run_and_its_schedule():
@@ -279,7 +281,7 @@ def test_a_run_that_is_killed_resumes_with_no_step_logged_twice():
 @pytest.mark.slow
 def test_runs_killed_fifty_times_end_as_well_as_unbroken_ones():
     settings = {"total_timesteps": 400_000, "vector": "native", "num_envs": 16, "num_steps": 32, "eval_episodes": 20}
-    settings |= {"learning_rate": 3e-3, "hidden_sizes": (64, 64), "advantage": "n-step", "anneal_lr": True}
+    settings |= {"learning_rate": 3e-3, "hidden_sizes": (64, 64), "norm_adv": False, "anneal_lr": True}
     dice = random.Random(0)
     killed = [kill_and_resume(f"run{seed}", 5, settings | {"seed": seed}, dice) for seed in range(10)]
     unbroken = [train(seed=seed, **settings).summary for seed in range(10)]

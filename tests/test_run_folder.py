@@ -87,6 +87,10 @@ def test_progress_is_plain_lines_in_a_file_a_bar_on_a_terminal_and_nothing_when_
     train(quiet=False)
     out, err = capsys.readouterr()
     assert re.search(rf"\r100%\|.{{10}}\| 3.00k steps, {PROGRESS}", err) and "steps/s" not in out
+    monkeypatch.setenv("COLUMNS", "80")
+    train(quiet=False)
+    bar = capsys.readouterr().err.split("\r")[-1].strip()
+    assert len(bar) < 80 and re.search(r"/s 00:00 left return \S+ pg \S+ vf \S+ ent \S+$", bar)
     train()
     assert tuple(capsys.readouterr()) == ("", "")
 

@@ -91,7 +91,7 @@ def test_a_config_repeats_a_run_and_a_flag_changes_one_thing():
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_written_by_hand_is_read_as_flags_are(encoding):
-    settings = {"learning-rate": "3e-4", "cuda": "false", "num_envs": 4.0, "hidden_sizes": 5, "exp_name": "é"}
+    settings = {"learning-rate": "3e-4", "cuda": "false", "num_envs": 4.0, "hidden_sizes": ["5"], "exp_name": "é"}
     Path("mine.json").write_text(json.dumps(settings, ensure_ascii=False), encoding=encoding)
     args = resolved(Args(config="mine.json"))
     assert (args.learning_rate, args.cuda, args.num_envs, args.hidden_sizes) == (3e-4, False, 4, (5,))

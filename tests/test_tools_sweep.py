@@ -96,7 +96,10 @@ def test_a_sweep_ranks_over_seeds_survives_failures_and_its_best_command_repeats
     before = contents("runs/sweep-sweep")
     tool("sweep", "sweep.yaml", "--seeds", "2", *pinned)
     assert contents("runs/sweep-sweep") == before and capsys.readouterr().out.splitlines()[-1] == printed[-1]
-    assert "differs in its flags" in refusal(tool, "sweep", "sweep.yaml", *pinned, "--gamma", "0.5")
+    changed = "sweep", "sweep.yaml", *pinned, "--env-id", "Absent-v0", "--count", "1"
+    assert "differs in its flags" in refusal(tool, *changed, "--sweep-dir", "runs/sweep-sweep")
+    assert "no trial finished; the first failed: unknown env id" in refusal(tool, *changed)
+    assert contents("runs/sweep-sweep") == before and Path("runs/sweep-sweep-2/sweep.json").exists()
 
 
 def test_a_trial_that_kills_its_process_is_recorded_and_a_target_ends_the_sweep():

@@ -108,3 +108,9 @@ def test_wandb_agent_runs_a_trial_and_tracking_turns_itself_on(server):
     assert server.summary("trial")[sweep["metric"]["name"]] > 0
     saved = read_checkpoint("run")["settings"]
     assert saved.items() >= (values | {"hidden_sizes": (16, 16), "wandb_project_name": "project"}).items()
+
+
+def test_wandbs_own_off_switch_is_obeyed(server, monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    train(track=True, run_dir="run", quiet=False, total_timesteps=1)
+    assert not server.runs and not Path("run/wandb").exists() and "W&B" not in capsys.readouterr().out
