@@ -1,4 +1,4 @@
-"""Advantage estimators for batched rollouts. Needs only torch, so it can be copied out alone.
+"""Advantage estimators for batched rollouts. It can be copied out alone: it needs torch and NumPy, and uses Numba if present.
 
 Every argument is a [T, N] tensor (T steps of N envs), on any one device:
 
@@ -12,6 +12,10 @@ Termination wins when both are set. No estimate reaches across the end of an epi
 them bootstrap at the last row. Each returns advantages; add `values` to get the returns.
 """
 
+from functools import cache
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -27,16 +31,23 @@ def gae(
     lam: float = 0.95,
 ) -> Tensor:
     """Generalised advantage estimation: A[t] = delta[t] + gamma * lam * A[t + 1]."""
+    _fraction("lam", lam)
+    if _are_plain_cpu_floats(rewards, values, next_values) and (loop := _compiled_loop()):
+        _check(rewards, values, next_values, terminated, truncated, gamma)
+        arrays = [x.numpy() for x in (rewards, values, next_values, terminated.bool(), truncated.bool())]
+        advantages, number = torch.empty(rewards.shape, dtype=rewards.dtype, device="cpu"), arrays[0].dtype.type
+        loop(*arrays, number(gamma), number(gamma * lam), advantages.numpy())
+        return advantages
     errors = td(rewards, values, next_values, terminated, truncated, gamma)
-    return discounted_sum(errors, _discounts(terminated, truncated, gamma, errors.dtype) * _fraction("lam", lam))
+    return discounted_sum(errors, _discounts(terminated, truncated, gamma * lam, errors.dtype))
 
 
 def td(
     rewards: Tensor, values: Tensor, next_values: Tensor, terminated: Tensor, truncated: Tensor, gamma: float = 0.99
 ) -> Tensor:
     """One-step error: delta[t] = r[t] + gamma * V'[t] - V[t]."""
-    _same_shape(rewards=rewards, values=values, next_values=next_values, terminated=terminated, truncated=truncated)
-    return rewards + _fraction("gamma", gamma) * torch.where(terminated.bool(), 0.0, next_values) - values
+    _check(rewards, values, next_values, terminated, truncated, gamma)
+    return rewards + gamma * torch.where(terminated.bool(), 0.0, next_values) - values
 
 
 def n_step(
@@ -93,10 +104,46 @@ def _discounts(terminated: Tensor, truncated: Tensor, gamma: float, dtype: torch
     return gamma * (~(terminated.bool() | truncated.bool())).to(dtype)
 
 
-def _fraction(name: str, value: float) -> float:
+def _backward_loop(
+    rewards: Any, values: Any, next_values: Any, terminated: Any, truncated: Any, gamma: Any, decay: Any, out: Any
+) -> None:
+    """GAE in one pass over memory. On a CPU, each of the tensor operations above costs about as much as all of this."""
+    zero, later = gamma - gamma, np.zeros(out.shape[1], out.dtype)
+    for t in np.arange(len(out))[::-1]:  # with a backward range, Numba's vector code is never entered
+        for env in range(len(later)):
+            bootstrap, following = gamma * next_values[t, env], decay * later[env]
+            error = rewards[t, env] + (zero if terminated[t, env] else bootstrap) - values[t, env]
+            out[t, env] = later[env] = error + (zero if terminated[t, env] | truncated[t, env] else following)
+
+
+@cache
+def _compiled_loop() -> Any:
+    try:
+        import numba
+    except ImportError:
+        return None
+    return numba.njit(_backward_loop, nogil=True)
+
+
+def _are_plain_cpu_floats(*tensors: Tensor) -> bool:
+    """False wherever tensor operations are needed: under autograd, capture, tracing or torch.func."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.overrides.has_torch_function(tensors):
+        return False
+    dtype = tensors[0].dtype
+    plain = all(x.is_cpu and x.dtype is dtype and not x.requires_grad for x in tensors)
+    return plain and dtype in (torch.float32, torch.float64) and not torch._C._are_functorch_transforms_active()
+
+
+def _check(
+    rewards: Tensor, values: Tensor, next_values: Tensor, terminated: Tensor, truncated: Tensor, gamma: float
+) -> None:
+    _same_shape(rewards=rewards, values=values, next_values=next_values, terminated=terminated, truncated=truncated)
+    _fraction("gamma", gamma)
+
+
+def _fraction(name: str, value: float) -> None:
     if not 0 <= value <= 1:
         raise ValueError(f"{name} must lie between 0 and 1, not {value}")
-    return value
 
 
 def _same_shape(**tensors: Tensor) -> None:

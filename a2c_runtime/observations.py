@@ -91,10 +91,11 @@ class Observations(nn.Module):
             values = values if values.shape[1] == 1 else values.index_select(1, self.columns)
             pieces.append((values == self.categories).float())
         vector = _joined(pieces) if pieces else torch.zeros(obs.parts[0].shape[0], 0, device=obs.parts[0].device)
-        images = [
-            (obs.parts[n].movedim(-1, -3) if last else obs.parts[n]).reshape(-1, *shape).float() * (1 / brightest)
-            for n, shape, last, brightest in self.images
-        ]
+        images = []
+        for n, shape, channels_last, brightest in self.images:
+            pixels = (obs.parts[n].movedim(-1, -3) if channels_last else obs.parts[n]).reshape(-1, *shape)
+            # The shape is [B, C, H, W] either way, but convolutions are quicker with channels last in memory.
+            images.append(pixels.movedim(1, 3).contiguous().movedim(3, 1) * (1 / brightest))
         return Features(vector, images, with_leaves(self.skeleton, obs.parts))
 
     def box_rows(self, obs: Stored) -> Tensor:

@@ -1,5 +1,6 @@
 """The processes that torchrun started to train one agent. Alone, every method is trivial."""
 
+import atexit
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,12 +21,12 @@ class Ranks:
 
     @contextmanager
     def joined(self, device: torch.device) -> Iterator[None]:
-        ours = self.size > 1 and not dist.is_initialized()
-        if ours:
+        if self.size > 1 and not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         yield
-        if ours:  # not after an error, when it could wait for a rank that is gone
-            dist.destroy_process_group()
+        # Not sooner, as a group cannot be made twice; and not after an error, when it could wait for a lost rank.
+        if self.size > 1:
+            atexit.register(_leave)
 
     def add_up(self, *tensors: Any) -> None:
         """Replace each tensor in these trees by its sum over the ranks, in one collective."""
@@ -50,6 +51,11 @@ class Ranks:
             with _together():
                 for tensor in module.state_dict().values():
                     dist.broadcast(tensor, 0)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @contextmanager

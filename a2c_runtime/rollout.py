@@ -17,6 +17,7 @@ from a2c_runtime.capture.cuda_runner import graphed
 from a2c_runtime.envs import Envs
 from a2c_runtime.episodes import Episodes
 from a2c_runtime.errors import UserError
+from a2c_runtime.exploration import Exploration
 from a2c_runtime.machine import memory_bytes
 from a2c_runtime.observations import Observations, Stored, storage_dtype
 from a2c_runtime.trees import with_leaves
@@ -55,9 +56,11 @@ class Rollout:
         log_info: tuple[str, ...] = (),
     ) -> None:
         self.envs, self.name, self.device, self.heads = envs.vector_env, name, device, actions
-        self.whole_episodes, self.noise_correlation, self.log_info = whole_episodes, noise_correlation, log_info
+        self.whole_episodes, self.log_info = whole_episodes, log_info
         if whole_episodes and not envs.time_limit:
-            raise UserError(f"whole-episode returns need a time limit and {name} has none: pass --max-episode-steps")
+            raise UserError(
+                f"whole-episode returns need a time limit and {name} has none: pass --max-episode-steps, or use GAE"
+            )
         self.num_steps = steps = envs.time_limit if whole_episodes and envs.time_limit else num_steps
         self.num_envs = count = self.envs.num_envs
         self.same_step = autoreset_mode(self.envs) is AutoresetMode.SAME_STEP
@@ -75,29 +78,50 @@ class Rollout:
         self.terminated, self.truncated = (Buffer((steps, count), torch.bool, *place) for _ in range(2))
         self.taken = Buffer((rows, count, actions.action_size), torch.float32, device, place[1] or device.type != "cpu")
         self.live = Buffer((steps + 1, count), torch.bool, *place).array  # row t: whether step t is a transition
-        self.noise = torch.zeros(steps, count, actions.output_size, device=device)
         self.generator = torch.Generator("cuda" if device.type == "cuda" else "cpu").manual_seed(seeds[1])
-        actions.draw_noise(self.noise, self.generator)
+        self.exploration = Exploration(actions, (steps, count), noise_correlation, device, self.generator)
+        self.noise = self.exploration.noise
 
         self.outcomes = Outcomes(*(b.tensor for b in (self.rewards, self.terminated, self.truncated, self.valid)))
         self.all_actions, self.actions = self.taken.tensor.flatten(0, 1), self.taken.tensor[:steps].flatten(0, 1)
         self.episodes = Episodes(count)
-        self.collecting = False
+        self.collecting, self._uploads = False, self.rewards.host is not None
+        self._floats = [buffer.array for buffer in self.seen.buffers if buffer.tensor.is_floating_point()]
         self._converted: Any = None
-        self._graph: Callable[[], None] | None = None
+        self._replay: tuple[int, Callable[[], None]] | None = None  # with the version of `act` that it is for
         self._make_views()
         self._begin_episodes(first_obs, info)
 
     def collect(self, act: Act) -> None:
         """Take T steps, each with the actions that `act(observations, noise)` gives."""
         self._begin()
-        if self.on_gpu and self.quick and not self.whole_episodes and isinstance(act, Captured) and act.replaying:
-            self._graph = self._graph or graphed(partial(self._take_steps, act))
-            self._graph()
+        if self._replay and isinstance(act, Captured) and act.version == self._replay[0]:
+            self._replay[1]()
         else:
-            self._graph = None
             self._take_steps(act)
+            self._replay = self._as_replay(act) if self.quick and not self.whole_episodes else None
         self._end()
+
+    def _as_replay(self, act: Act) -> tuple[int, Callable[[], None]] | None:
+        """A native env's steps are all alike, so after one rollout the rest can skip every look-up."""
+        if not isinstance(act, Captured) or self.seen.mask:
+            return None
+        calls = [call for inputs in self._inputs if (call := act.bound(*inputs))]
+        if len(calls) < self.num_steps:
+            return None
+        if self.device.type != "cpu":
+            return (act.version, graphed(partial(self._take_steps, act))) if self.on_gpu else None
+        targets = self.taken, self.rewards, self.terminated, self.truncated
+        rows = list(zip(calls, self.seen.buffers[0].array[1:], *(buffer.array for buffer in targets), strict=False))
+        step, sent, action = self.envs.step, self._sent, self._taken
+
+        def take_steps() -> None:
+            for call, obs, taken, rewards, terminated, truncated in rows:
+                call()
+                taken[...] = action
+                obs[...], rewards[...], terminated[...], truncated[...], _ = step(sent)
+
+        return act.version, take_steps
 
     def _begin(self) -> None:
         self.collecting = True
@@ -106,14 +130,13 @@ class Rollout:
             self._begin_episodes(*self.envs.reset())
         self.seen.copy_row(self.num_steps, 0)
         self.live[0] = self.live[-1]
-        for buffer in self.seen.all():
+        for buffer in self.seen.all() if self._uploads else ():
             buffer.upload(0)
-        self._draw_noise()
+        self.exploration.draw()
 
     def _take_steps(self, act: Act) -> None:
         step, write, taken = self.envs.step, self.seen.write, self.taken.array
         rewards, terminated, truncated = self.rewards.array, self.terminated.array, self.truncated.array
-        plain = self.quick and not self.whole_episodes and self.device.type == "cpu"
         for t in range(self.num_steps):
             if self.whole_episodes and not self.live[t].any():
                 self.live[t:] = False
@@ -124,11 +147,11 @@ class Rollout:
             taken[t] = self._taken
             obs, rewards[t], terminated[t], truncated[t], info = step(self._sent)
             write(t + 1, obs, info)
-            if not plain or self.seen.mask:
-                self._finish_step(t, obs, info)
+            self._finish_step(t, obs, info)
 
     def _end(self) -> None:
         ended = self.terminated.array | self.truncated.array
+        copy: Any = np.array if self.tensor_device is None else torch.clone
         if self.whole_episodes:
             self.live[-1] = False
         else:
@@ -136,24 +159,26 @@ class Rollout:
         self.valid.array[...] = self.live[:-1]
         if self.tensor_device is None:
             self.check_finite(0, self.num_steps)
-        self.episodes.add(self.rewards.array + 0, ended, self.valid.array > 0)
+        self.episodes.add(copy(self.rewards.array), ended, copy(self.live[:-1]))
         if self.clip_rewards:
             np.sign(self.rewards.array, out=self.rewards.array)
-        for buffer in (self.rewards, self.terminated, self.truncated, self.valid):
-            buffer.upload()
-        for buffer in self.seen.buffers if self.same_step else ():
-            buffer.upload(slice(self.num_steps + 1, None))
+        if self._uploads:
+            for buffer in (self.rewards, self.terminated, self.truncated, self.valid):
+                buffer.upload()
+            for buffer in self.seen.buffers if self.same_step else ():
+                buffer.upload(slice(self.num_steps + 1, None))
         self.collecting = False
 
     def check_finite(self, start: int, stop: int) -> None:
         """Raise if steps start to stop met a NaN or an infinity."""
-        arrays = [("reward", self.rewards.array[start:stop])]
-        for buffer in self.seen.buffers:
-            if buffer.tensor.dtype == torch.float32:
-                arrays.append(("observation", buffer.array[start : None if stop == self.num_steps else stop + 1]))
-        for what, array in reversed(arrays):
-            if not (finite := np.isfinite(to_numpy(array))).all():
-                raise UserError(f"{self.name} (env {np.argwhere(~finite)[0][1]}) gave a NaN or infinite {what}")
+        for array in self._floats:
+            self._refuse_non_finite("observation", array[start : None if stop == self.num_steps else stop + 1])
+        self._refuse_non_finite("reward", self.rewards.array[start:stop])
+
+    def _refuse_non_finite(self, what: str, rows: Any) -> None:
+        finite = np.isfinite(rows if self.tensor_device is None else to_numpy(rows))
+        if 0 in finite.tobytes():  # several times quicker than all() on a small array
+            raise UserError(f"{self.name} (env {np.argwhere(~finite)[0][1]}) gave a NaN or infinite {what}")
 
     def _make_views(self) -> None:
         self._inputs = [(self.seen.stored(t), self.noise[t]) for t in range(self.num_steps)]
@@ -167,16 +192,6 @@ class Rollout:
         if self.tensor_device is None:
             self.check_finite(self.num_steps, self.num_steps)
 
-    def _draw_noise(self) -> None:
-        last = self.noise[-1].clone() if self.noise_correlation else None
-        self.heads.draw_noise(self.noise, self.generator)
-        if last is not None:
-            # Each step's noise is still standard normal, but it drifts instead of jittering.
-            continuous = [not options for count, options in self.heads.heads for _ in range(count * max(options, 1))]
-            kept = self.noise_correlation * torch.tensor(continuous, device=self.device)
-            for row in self.noise.mul_((1 - kept.square()).sqrt()):
-                last = row.addcmul_(last, kept)
-
     def _convert(self, acted: tuple[Tensor, tuple[Tensor, ...]]) -> None:
         action, env_action = acted
         if self.tensor_device is not None:
@@ -189,7 +204,6 @@ class Rollout:
             self._converted = acted
 
     def _finish_step(self, t: int, obs: Any, info: dict[str, Any]) -> None:
-        """What a plain step of a native env does without."""
         if self.same_step or self.whole_episodes or self.seen.mask or self.log_info:
             ended = self.terminated.array[t] | self.truncated.array[t]
             self.live[t + 1] = self.live[t] & ~ended if self.whole_episodes else True if self.same_step else ~ended
@@ -200,9 +214,8 @@ class Rollout:
                 self._note_info(to_numpy(self.live[t]), to_numpy(ended), info)
         if not self.quick and self.tensor_device is None and self.heads.log_stds:
             self.check_finite(t, t + 1)  # now, or a NaN observation would come back as a NaN action
-        if self.device.type != "cpu":
-            for buffer in self.seen.all():
-                buffer.upload(t + 1)
+        for buffer in self.seen.all() if self._uploads else ():
+            buffer.upload(t + 1)
 
     def _check_mask(self, row: int, acting: Any) -> None:
         if self.seen.mask:

@@ -236,7 +236,7 @@ def test_short_lived_arguments_are_let_go_and_never_confused(capture):
         reference = weakref.ref(x)
         del x
         assert reference() is None
-    assert not captured.replaying
+    assert captured._ready == {}
 
 
 @cpu_only
@@ -248,7 +248,7 @@ def test_a_replay_that_disagrees_is_not_used(capture, monkeypatch):
     assert "disagrees" in capture.said[0]
 
 
-@pytest.mark.parametrize("rows", [513, 2048, 9001])
+@pytest.mark.parametrize("rows", [700, 2048, 9001])
 def test_tiles_give_the_whole_result_with_the_same_bits_on_any_thread_count(rows):
     x, weight = torch.randn(rows, 8), torch.randn(8, 8)
     results, said = [], []
@@ -268,7 +268,7 @@ def test_tiles_give_the_whole_result_with_the_same_bits_on_any_thread_count(rows
 def test_a_batch_statistic_is_not_computed_by_tile(capture, tiles, function):
     x = torch.randn(2000, 3) + 1
     torch.testing.assert_close(capture(function, tiles=tiles)(x), function(x))
-    assert "not in tiles" in capture.said[0]
+    assert "on the whole batch" in capture.said[0]
 
 
 def triple(x):

@@ -10,6 +10,14 @@ from hypothesis import strategies as st
 import gae
 
 
+@pytest.fixture(autouse=True, params=["compiled loop", "tensor operations"], scope="module")
+def _both_forms(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "tensor operations":
+            patch.setattr(gae, "_compiled_loop", lambda: None)
+        yield
+
+
 def column(*values):
     return torch.tensor(values)[:, None]
 
@@ -107,12 +115,21 @@ def test_flags_may_be_floats_and_inputs_are_left_alone():
     assert all(torch.equal(floats[name], WORKED[name].float()) for name in WORKED)
 
 
+def test_gradients_and_vmap_work():
+    values = WORKED["values"].clone().requires_grad_()
+    gae.gae(**{**WORKED, "values": values}, gamma=0.5, lam=0.5)[0, 0].backward()
+    assert values.grad.flatten().tolist() == [-1, -0.25, 0, 0, 0]
+    doubled = [torch.stack([tensor, tensor]) for tensor in WORKED.values()]
+    torch.testing.assert_close(torch.vmap(gae.gae)(*doubled)[1], gae.gae(**WORKED))
+
+
 def test_results_stay_on_the_inputs_device():
     on_meta = {name: tensor.to("meta") for name, tensor in WORKED.items()}
     assert gae.gae(**on_meta).is_meta and gae.n_step(**on_meta, n=3).is_meta
 
 
 def test_the_file_works_when_copied_out_alone(tmp_path):
+    (tmp_path / "numba.py").write_text("raise ImportError")
     (tmp_path / "alone.py").write_text(Path(gae.__file__).read_text())
     code = "import alone, torch; x = torch.ones(2, 1); print(alone.gae(x, 0 * x, 0 * x, x < 0, x < 0, 1, 1).tolist())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[[2.0], [1.0]]"

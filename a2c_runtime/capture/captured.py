@@ -29,6 +29,7 @@ class Capturer:
         self.functions: list[Captured] = []
         self.updates = 0
         self.seconds = 0.0  # spent on recording, checking and binding
+        self.watch: Watch | None = None  # over all the functions at once, as they read much the same state
         self._next_audit = 10
 
     def __call__(
@@ -50,8 +51,10 @@ class Capturer:
         audit = self.updates == self._next_audit
         if audit:
             self._next_audit *= 10
-        for function in self.functions:
-            function.review(audit)
+        if audit or self.watch is None or self.watch.changed():
+            for function in self.functions:
+                function.review(audit)
+            self.watch = Watch.union(watch for function in self.functions for watch in function.watches())
 
     def eager_functions(self) -> list[str]:
         return [function.name for function in self.functions if function.eager]
@@ -92,6 +95,7 @@ class _Plan:
 
     graphs: dict[int | None, _Graph]  # by rows in a tile, or None for the whole
     result: Any
+    bounds: list[tuple[int, int]] = field(default_factory=list)
     calls: dict[tuple[int, ...], Callable[[], None]] = field(default_factory=dict)
 
 
@@ -100,6 +104,8 @@ class Captured:
         self.owner, self.function, self.tiles = owner, partial(function, *context), tiles
         self.name = getattr(function, "__name__", "a function")
         self.eager = False
+        self.version = 0  # changes whenever a replay from `bound` may no longer be used
+        self._weights = sum(w.numel() for m in context if isinstance(m, torch.nn.Module) for w in m.parameters())
         self._plans: dict[str, _Plan] = {}
         self._ready: dict[tuple[int, ...], tuple[Callable[[], None], Any]] = {}
         self._eager_results: dict[str, Any] = {}
@@ -116,15 +122,18 @@ class Captured:
             except NotCapturable as reason:
                 self.owner.say(f"{self.name} runs eagerly: {reason}")
                 self.eager, self._plans, self._ready = True, {}, {}
+                self.version += 1
                 return self._call_eagerly(arguments)
             self.owner.seconds += time.perf_counter() - started
         ready[0]()
         return ready[1]
 
-    @property
-    def replaying(self) -> bool:
-        """Whether calls like the last ones go straight to a replay."""
-        return bool(self._ready)
+    def bound(self, *arguments: Any) -> Callable[[], None] | None:
+        """The bare replay of an earlier call with these arguments, if it still holds."""
+        return self._ready.get(tuple(map(id, leaves(arguments))), (None,))[0]
+
+    def watches(self) -> list[Watch]:
+        return [graph.watch for plan in self._plans.values() for graph in plan.graphs.values()]
 
     def review(self, audit: bool) -> None:
         for plan in self._plans.values():
@@ -135,6 +144,7 @@ class Captured:
                     graph.doubt = graph.doubt or "audit"
                 if graph.doubt:
                     self._ready.clear()
+                    self.version += 1
 
     def _call_eagerly(self, arguments: tuple) -> Any:
         """Results keep their place in memory, so that the captured functions they go to stay bound."""
@@ -154,6 +164,7 @@ class Captured:
         signature, key = _signature(arguments), tuple(map(id, tensors))
         if signature not in self._plans or not self._still_holds(self._plans[signature], arguments):
             self._plans[signature] = self._plan(arguments)
+            self.owner.watch = None
         plan = self._plans[signature]
         if key not in plan.calls:
             plan.calls[key] = self._bind(plan, [tensor.detach() for tensor in tensors])
@@ -166,19 +177,20 @@ class Captured:
         if None in plan.graphs or not self.tiles:
             return plan.graphs[None].bind(tensors, leaves(plan.result))
         bind = lambda tile, outputs: plan.graphs[len(tile[0])].bind(tile, outputs)  # noqa: E731
-        return bind_tiles(bind, self.tiles, tensors, leaves(plan.result), self.owner.workers)
+        return bind_tiles(bind, self.tiles, plan.bounds, tensors, leaves(plan.result), self.owner.workers)
 
     def _plan(self, arguments: tuple) -> _Plan:
         rows = len(leaves(arguments)[0]) if self.tiles else 0
-        if rows and len(bounds := tile_bounds(rows)) > 1:
-            graphs: dict[int | None, _Graph] = {
-                size: self._build(_rows(arguments, 0, size)) for size in sorted({b - a for a, b in bounds})
-            }
-            graph = next(iter(graphs.values()))
-            if not graph.program.written and self._rows_are_independent(arguments, bounds):
+        bounds = tile_bounds(rows, self._weights)
+        if len(bounds) > 1:
+            sizes = {b - a for a, b in bounds}
+            graphs: dict[int | None, _Graph] = {size: self._build(_rows(arguments, 0, size)) for size in sorted(sizes)}
+            graph = graphs[max(sizes)]
+            addable = self.tiles == "concat" or len({y.dtype for y in leaves(graph.returned)}) == 1
+            if addable and not graph.program.written and self._rows_are_independent(arguments, bounds):
                 shape = (lambda y: (rows, *y.shape[1:])) if self.tiles == "concat" else (lambda y: y.shape)
-                return _Plan(graphs, map_leaves(lambda y: y.new_empty(shape(y)), graph.returned))
-            self.owner.say(f"{self.name} runs on the whole batch, not in tiles: its rows depend on each other")
+                return _Plan(graphs, map_leaves(lambda y: y.new_empty(shape(y)), graph.returned), bounds)
+            self.owner.say(f"{self.name} runs on the whole batch: in tiles it would give other results")
         graph = self._build(arguments)
         return _Plan({None: graph}, map_leaves(lambda y: y.new_empty(y.shape), graph.returned))
 

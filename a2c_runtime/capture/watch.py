@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from operator import getitem, is_
 from types import CellType, FrameType, FunctionType, ModuleType
@@ -19,6 +19,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LIBRARIES = (_TORCH, *(os.path.dirname(path) + os.sep for path in (np.__file__, __file__)), trees.__file__, "<frozen")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _LARGEST_CONTAINER = 256
+_ABSENT = object()
 
 
 class _Cell:
@@ -41,10 +42,7 @@ class Watch:
     """The globals, closure variables, attributes and items that the code of one call names."""
 
     def __init__(self) -> None:
-        self._holders: list[Any] = []
-        self._keys: list[Any] = []
-        self._values: list[Any] = []
-        self._places: dict[tuple[int, Any], int] = {}
+        self._places: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}  # a holder, a key in it, and its first value
         self._visited: dict[tuple[int, tuple[str, ...]], Any] = {}
 
     @contextmanager
@@ -63,24 +61,41 @@ class Watch:
                 gc.enable()
 
     def values(self) -> list[Any]:
-        return [_get(holder, key) for holder, key in zip(self._holders, self._keys, strict=True)]
+        return [_get(holder, key) for holder, key, _ in self._places.values()]
 
     def settle(self, again: "Watch") -> None:
         """Keep what a second call also reached, which leaves out temporaries, and compare with its present state."""
-        kept = [n for place, n in self._places.items() if place in again._places]
-        self._holders, self._keys = [self._holders[n] for n in kept], [self._keys[n] for n in kept]
-        self._values = self.values()
+        self._places = {place: entry for place, entry in self._places.items() if place in again._places}
+        self._snapshot()
+
+    @classmethod
+    def union(cls, watches: Iterable["Watch"]) -> "Watch":
+        """One that compares all of theirs with the present state."""
+        joined = cls()
+        joined._places = {place: entry for watch in watches for place, entry in watch._places.items()}
+        joined._snapshot()
+        return joined
+
+    def _snapshot(self) -> None:
+        # Checked after every update, so the common kinds of place are read without a Python call each.
+        places = [(holder, key) for holder, key, _ in self._places.values() if _get(holder, key) is not _ABSENT]
+        self._sized = [h.holder for h, _ in places if isinstance(h, _Cell) and not isinstance(h.holder, CellType)]
+        self._sizes = list(map(len, self._sized))
+        places = [(h, key) for h, key in places if not isinstance(h, _Cell) or isinstance(h.holder, CellType)]
+        self._holders, self._keys = [holder for holder, _ in places], [key for _, key in places]
+        self._values = list(map(getitem, self._holders, self._keys))
 
     def changed(self) -> bool:
         try:
-            return not all(map(is_, map(getitem, self._holders, self._keys), self._values))
-        except LookupError:
-            return not all(map(is_, self.values(), self._values))
+            same = all(map(is_, map(getitem, self._holders, self._keys), self._values))
+        except (LookupError, ValueError):
+            return True
+        return not same or self._sizes != list(map(len, self._sized))
 
     def rewind(self, before: list[Any]) -> bool:
         """Put whatever differs from `before` back as it was first found. True if anything did."""
-        entries = zip(self._holders, self._keys, self._values, before, self.values(), strict=True)
-        moved = [(holder, key, first) for holder, key, first, old, new in entries if not _same(old, new)]
+        entries = zip(self._places.values(), before, self.values(), strict=True)
+        moved = [entry for entry, old, new in entries if not _same(old, new)]
         for holder, key, first in moved:
             if isinstance(holder, dict | list | _Cell):
                 holder[key] = first
@@ -101,10 +116,7 @@ class Watch:
     def _note(self, holder: Any, key: Any, names: tuple[str, ...], owner: Any = None) -> None:
         place = (id(holder if owner is None else owner), key)
         if place not in self._places and not isinstance(holder[key], ModuleType | type):
-            self._places[place] = len(self._keys)
-            self._holders.append(holder)
-            self._keys.append(key)
-            self._values.append(holder[key])
+            self._places[place] = holder, key, holder[key]
         self._visit(holder[key], names)
 
     def _visit(self, thing: Any, names: tuple[str, ...]) -> None:
@@ -137,8 +149,8 @@ class Watch:
 def _get(holder: Any, key: Any) -> Any:
     try:
         return holder[key]
-    except LookupError:
-        return None
+    except (LookupError, ValueError):
+        return _ABSENT
 
 
 def _same(old: Any, new: Any) -> bool:

@@ -98,8 +98,11 @@ class Code:
         """(start, width) of the whole blocks in a loop, then of what is left."""
         for start in self.loop(size // width, width):
             yield start, width
-        if size % width:
-            yield size - size % width, size % width
+        rest = size % width
+        whole = rest - rest % self.lanes if width > self.lanes else 0  # registers that are full
+        yield from (
+            (start, count) for start, count in [(size - rest, whole), (size - rest + whole, rest - whole)] if count
+        )
 
     def nest(self, sizes: dict[int, int]) -> Iterator[dict[int, Index]]:
         """An index for each axis in `sizes`."""

@@ -169,7 +169,7 @@ class _Lowering:
             return rearranged(view, np.transpose) if flipped else view
 
         weights = math.prod(shape if attributes["transA"] else self._value(names[1]).shape)
-        if weights > LARGEST_MATRIX or (attributes["alpha"], attributes["beta"]) != (1, 1):
+        if (weights > LARGEST_MATRIX and min(shape) > 1) or (attributes["alpha"], attributes["beta"]) != (1, 1):
             raise Unsupported("a large or scaled product")
         bias = self._broadcast(names[2], shape) if names[2:] else None
         if attributes["transA"] or shape[0] < loops.SHORTEST_BATCH:

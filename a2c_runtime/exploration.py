@@ -1,0 +1,39 @@
+"""The noise that turns a policy into sampled actions, drawn ahead for a whole rollout."""
+
+import torch
+
+from a2c_runtime.actions import Actions
+
+NUMBERS_AT_ONCE = 1 << 14  # small rollouts share a draw, which costs more to start than to fill
+
+
+class Exploration:
+    def __init__(
+        self,
+        actions: Actions,
+        shape: tuple[int, int],
+        correlation: float,
+        device: torch.device,
+        generator: torch.Generator,
+    ) -> None:
+        self.actions, self.generator = actions, generator
+        self.noise = torch.zeros(*shape, actions.output_size, device=device)
+        self._ahead = self.noise.new_zeros(max(1, NUMBERS_AT_ONCE // self.noise.numel()), *self.noise.shape)
+        self._unused: list[torch.Tensor] = []
+        self._kept = None
+        if correlation:
+            continuous = [not options for count, options in actions.heads for _ in range(count * max(options, 1))]
+            self._kept = correlation * torch.tensor(continuous, device=device)
+            actions.draw_noise(self.noise, generator)
+
+    def draw(self) -> None:
+        """Refill `noise`, which is [T, N, output_size]."""
+        if not self._unused:
+            self.actions.draw_noise(self._ahead, self.generator)
+            if self._kept is not None:
+                # Each step's noise is still standard normal, but it drifts instead of jittering.
+                last = self.noise[-1]
+                for row in self._ahead.mul_((1 - self._kept.square()).sqrt()).flatten(0, 1):
+                    last = row.addcmul_(last, self._kept)
+            self._unused = list(reversed(self._ahead.unbind()))
+        self.noise.copy_(self._unused.pop())
