@@ -16,7 +16,7 @@ from a2c_runtime.files import write_atomically
 
 METRICS = "metrics.jsonl"
 COUNTERS = ("step", "update", "seconds")
-EVENT_SECONDS = 0.5
+BATCH_SECONDS = 0.5  # lines that come faster are written together, which costs much less
 Line = dict[str, Any]
 
 
@@ -45,8 +45,9 @@ class Logs:
             self._lines = (folder / METRICS).open("ab")
             self._events = RecordWriter((folder / f"events.out.tfevents.{time.time():.0f}.a2c-vec").open("wb"))
             self._events.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-            self._unwritten = [(line, time.time() - kept[-1]["seconds"] + line["seconds"]) for line in kept]
-            self._write_events()
+            self._write_events([(line, time.time() - kept[-1]["seconds"] + line["seconds"]) for line in kept])
+        self._unwritten: list[tuple[Line, float]] = []
+        self._flush_due = 0.0
 
     def follow(self, follower: Callable[[Line], None]) -> None:
         """Have `follower` called with the lines from before the run resumed, and then with each new one."""
@@ -57,31 +58,33 @@ class Logs:
     def write(self, line: Line) -> None:
         line = {name: value for name, value in line.items() if value is not None and math.isfinite(value)}
         self.last_step = line["step"]
-        with self._writing():
-            self._lines.write(_encode(line))
-            self._lines.flush()
-            self._unwritten.append((line, time.time()))
-            if time.monotonic() >= self._events_due:
-                self._write_events()
+        self._unwritten.append((line, time.time()))
+        if time.monotonic() >= self._flush_due:
+            self.flush()
         for follower in self._followers:
             follower(line)
 
+    def flush(self) -> None:
+        unwritten, self._unwritten = self._unwritten, []
+        self._flush_due = time.monotonic() + BATCH_SECONDS
+        with self._writing():
+            self._lines.write(b"".join(_encode(line) for line, _ in unwritten))
+            self._lines.flush()
+            self._write_events(unwritten)
+
     def close(self) -> None:
-        for last_act in (self._write_events, self._lines.close, self._events.close):
-            with contextlib.suppress(OSError):  # a full disk was reported when the line was written
+        for last_act in (self.flush, self._lines.close, self._events.close):
+            with contextlib.suppress(OSError, UserError):  # lines are left only if another error ended the run
                 last_act()
 
-    def _write_events(self) -> None:
-        """Several at a time where lines come fast, as each then costs much less."""
-        unwritten, self._unwritten = self._unwritten, []
-        for line, wall_time in unwritten:
+    def _write_events(self, timed_lines: list[tuple[Line, float]]) -> None:
+        for line, wall_time in timed_lines:
             event = Event(wall_time=wall_time, step=line["step"])
             for name, value in line.items():
                 if name not in COUNTERS:
                     event.summary.value.add(tag=name, simple_value=value)
             self._events.write(event.SerializeToString())
         self._events.flush()
-        self._events_due = time.monotonic() + EVENT_SECONDS
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -36,7 +36,7 @@ class Records:
         self._tracker: Tracker | None = None
         self.diagnosis = Diagnosis(args, run.agent.actions.heads, _goal(args), earlier.get("first_returns"), run.say)
         if not resumed:
-            self.save()  # first of all, so that a folder which holds anything can be resumed
+            self._write(CHECKPOINT, {})  # first of all, so that a folder which holds anything can be resumed
         elif read_checkpoint(self.folder)["counters"]["step"] != run.step:
             raise UserError(f"another process has trained in {self.folder} since this one started: start it again")
         # best.pt may be newer than the checkpoint, so its score is read from itself.
@@ -50,9 +50,8 @@ class Records:
             self._tracker = self._track(stack, config)
 
     def save(self, name: str = CHECKPOINT, **entries: Any) -> None:
-        self._run.check_weights()
-        entries |= {"wandb_id": self._wandb_id, "first_returns": self.diagnosis.first_returns}
-        write_checkpoint(self.folder / name, snapshot(self._run) | entries)
+        self.logs.flush()  # so that a resumed run finds every line up to its checkpoint
+        self._write(name, entries)
 
     def evaluate(self) -> tuple[float, float]:
         """The mean and deviation of the greedy policy's returns."""
@@ -89,6 +88,11 @@ class Records:
         if self._tracker:
             paths = [self.folder / name for name in (CHECKPOINT, BEST)]
             self._tracker.add_results(summary, [path for path in paths if path.exists()])
+
+    def _write(self, name: str, entries: dict[str, Any]) -> None:
+        self._run.check_weights()
+        entries |= {"wandb_id": self._wandb_id, "first_returns": self.diagnosis.first_returns}
+        write_checkpoint(self.folder / name, snapshot(self._run) | entries)
 
     def _track(self, stack: ExitStack, config: dict[str, Any]) -> "Tracker | None":
         from a2c_runtime.tracking import Tracker, is_disabled

@@ -177,7 +177,7 @@ def test_a_full_disk_gets_one_line_and_the_run_resumes(checkpoint_seconds, log_e
 
     def fill_the_disk(run):
         if run.update == 10:  # writes past this size fail, some of them half way
-            resource.setrlimit(resource.RLIMIT_FSIZE, (Path("run/metrics.jsonl").stat().st_size + 100, limits[1]))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (Path("run/metrics.jsonl").stat().st_size + 1000, limits[1]))
 
     with pytest.raises(UserError, match="cannot write .*intact"):
         try:
@@ -260,11 +260,10 @@ def kill_and_resume(folder, kills, settings, dice):
     reached = 0
     for step in sorted(dice.sample(range(settings["total_timesteps"] // 2), kills)):
         process = launch(SCRIPT, *command)
-        wait_until(process, lambda: logged_step(folder) > max(step, reached + 4000))  # noqa: B023
+        wait_until(process, lambda: logged_step(folder) > step and saved_step(folder) > reached)  # noqa: B023
         time.sleep(dice.uniform(0, 0.01))
         process.kill()
         output_of(process, -signal.SIGKILL)
-        assert saved_step(folder) > reached
         reached = saved_step(folder)
     trainer(*command)
     assert_logs_are_whole(folder, 2000)
@@ -280,7 +279,7 @@ def test_a_run_that_is_killed_resumes_with_no_step_logged_twice():
 @posix_only
 @pytest.mark.slow
 def test_runs_killed_fifty_times_end_as_well_as_unbroken_ones():
-    settings = {"total_timesteps": 400_000, "vector": "native", "num_envs": 16, "num_steps": 32, "eval_episodes": 20}
+    settings = {"total_timesteps": 600_000, "vector": "native", "num_envs": 16, "num_steps": 32, "eval_episodes": 20}
     settings |= {"learning_rate": 3e-3, "hidden_sizes": (64, 64), "norm_adv": False, "anneal_lr": True}
     dice = random.Random(0)
     killed = [kill_and_resume(f"run{seed}", 5, settings | {"seed": seed}, dice) for seed in range(10)]
