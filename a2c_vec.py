@@ -6,6 +6,7 @@ tensor operations are recorded once and replayed without Python. Pass --runner e
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from os import PathLike
@@ -102,6 +103,7 @@ class Args(RunArgs):
         "ppo": {"num_steps": 128, "update_epochs": 10, "num_minibatches": 8, "learning_rate": 1e-3},
         "reinforce": {"advantage": "monte-carlo", "learning_rate": 1e-2},
     }
+    image_defaults: ClassVar = {"learning_rate": 3e-4}  # a CNN diverges at the rate that suits a small network
 
 
 # The agent
@@ -138,6 +140,7 @@ class Network(nn.Module):
 
     def __init__(self, observations: Observations, actions: Actions, args: Args) -> None:
         super().__init__()
+        self.bf16 = args.bf16
         self.cnns = nn.ModuleList(cnn(*shape) for shape in observations.image_shapes)
         size = observations.vector_size + 512 * len(self.cnns)
         hidden = args.hidden_sizes if observations.vector_size else ()  # a CNN has its own hidden layer
@@ -150,7 +153,8 @@ class Network(nn.Module):
             self.critic = mlp(middle, separate).append(initialised(nn.Linear(last, 1), gain=1.0))
 
     def forward(self, obs: Features) -> tuple[Tensor, Tensor | None]:
-        seen = [network(image) for network, image in zip(self.cnns, obs.images, strict=True)]
+        with torch.autocast(obs.vector.device.type, torch.bfloat16) if self.bf16 and self.training else nullcontext():
+            seen = [network(image).float() for network, image in zip(self.cnns, obs.images, strict=True)]
         features = self.backbone(torch.cat([obs.vector, *seen], 1) if seen else obs.vector)
         return self.actor(features), self.critic(features) if self.critic else None
 
@@ -204,7 +208,7 @@ class Targets(NamedTuple):
 class Sums(NamedTuple):
     """Sums over a rollout's valid steps, which ranks can add up."""
 
-    count: Tensor
+    steps: Tensor
     advantages: Tensor
     observations: Tensor | None
     returns: Tensor | None
@@ -237,16 +241,16 @@ def estimate(
 
 
 def standardise(advantages: Tensor, sums: Sums) -> Tensor:
-    mean = sums.advantages[0] / sums.count.clamp(min=1)
-    variance = (sums.advantages[1] - sums.count * mean.square()).clamp(min=0) / (sums.count - 1).clamp(min=1)
+    mean = sums.advantages[0] / sums.steps.clamp(min=1)
+    variance = (sums.advantages[1] - sums.steps * mean.square()).clamp(min=0) / (sums.steps - 1).clamp(min=1)
     return (advantages - mean.float()) / (variance.sqrt().float() + 1e-8)
 
 
 def update_normalisers(agent: Agent, sums: Sums) -> None:
     """Only after an update, so that it sees observations as the rollout saw them."""
-    agent.observations.update(sums.observations, sums.count)
+    agent.observations.update(sums.observations, sums.steps)
     if sums.returns is not None:
-        agent.return_scale.update(sums.returns, sums.count)
+        agent.return_scale.update(sums.returns, sums.steps)
 
 
 # Learning
@@ -289,7 +293,7 @@ class Totals(NamedTuple):
     """Sums over a batch's valid samples, so that tiles of it, and ranks, can be added up."""
 
     gradient: Tensor
-    count: Tensor
+    steps: Tensor
     terms: dict[str, Tensor]
 
 
@@ -352,11 +356,14 @@ def train(
         fast_gradient = capture(gradient, agent, args, optimizer, tiles="sum")
         fast_step = capture(step, args, optimizer)
         fast_update_normalisers = capture(update_normalisers, agent)
+        fast_explained_variance = capture(explained_variance)
 
-        def metrics() -> dict[str, Tensor]:
+        def metrics() -> dict[str, Tensor | float]:
             return {
-                **{f"losses/{name}": total / totals.count.clamp(min=1) for name, total in totals.terms.items()},
-                **({"losses/explained_variance": explained_variance(targets)} if agent.has_critic else {}),
+                **{
+                    f"losses/{name}": float(total) / max(float(totals.steps), 1) for name, total in totals.terms.items()
+                },
+                **({"losses/explained_variance": fast_explained_variance(targets)} if agent.has_critic else {}),
                 "losses/grad_norm": grad_norm,
                 "charts/learning_rate": learning_rate,
             }
@@ -374,13 +381,13 @@ def train(
                 for rows in minibatches:
                     totals = fast_gradient(batch if rows is None else fast_select(batch, rows))
                     run.ranks.add_up(totals)
-                    grad_norm, learning_rate = fast_step(totals.gradient, totals.count, run.steps)
-                if args.algo == "ppo" and args.target_kl and totals.terms["approx_kl"] > args.target_kl * totals.count:
+                    grad_norm, learning_rate = fast_step(totals.gradient, totals.steps, run.steps)
+                if args.algo == "ppo" and args.target_kl and totals.terms["approx_kl"] > args.target_kl * totals.steps:
                     break
 
             if sums.observations is not None or sums.returns is not None:
                 fast_update_normalisers(sums)
-            run.end_update(sums.count, metrics)
+            run.end_update(sums.steps, metrics)
     return run.result
 
 

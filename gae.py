@@ -1,5 +1,6 @@
-"""Advantage estimators for batched rollouts. It can be copied out alone: it needs torch and NumPy, and uses Numba if present.
+"""Advantage estimators for batched rollouts.
 
+This file can be copied out alone: it needs torch and NumPy, and uses Numba if it is installed.
 Every argument is a [T, N] tensor (T steps of N envs), on any one device:
 
     rewards[t]      the reward for the action taken at step t

@@ -27,7 +27,7 @@ class Stored(NamedTuple):
 class Features(NamedTuple):
     """What a network is given."""
 
-    vector: Tensor  # [B, vector_size]: Box parts flattened and normalised, then the other parts one-hot
+    vector: Tensor  # [B, vector_size]: Box parts flattened and normalised, then the other parts as scaled one-hots
     images: list[Tensor]  # each [B, C, H, W], in 0..1 where the space has bounds
     raw: Any  # the observation nested as the env nests it, with integers as int64
 
@@ -53,6 +53,7 @@ def image_layout(space: Any) -> tuple[tuple[int, int, int], bool] | None:
 class Observations(nn.Module):
     columns: Tensor
     categories: Tensor
+    heights: Tensor
 
     def __init__(self, space: spaces.Space, normalise: bool) -> None:
         super().__init__()
@@ -74,6 +75,9 @@ class Observations(nn.Module):
         categories = [value for first, count in elements for value in range(first, first + count)]
         self.register_buffer("columns", torch.tensor(columns, dtype=torch.int64), persistent=False)
         self.register_buffer("categories", torch.tensor(categories, dtype=torch.int64), persistent=False)
+        # With a mean square of 1, like the standardised parts, or one among hundreds would be lost in the first layer.
+        heights = [math.sqrt(count) for _, count in elements for _ in range(count)]
+        self.register_buffer("heights", torch.tensor(heights), persistent=False)
 
         box_size, bit_size = (sum(math.prod(kinds[n].shape) for n in group) for group in (self.boxes, self.bits))
         self.standardiser = Standardiser(box_size) if normalise and box_size else None
@@ -89,7 +93,7 @@ class Observations(nn.Module):
         if self.discrete:
             values = _side_by_side(obs, self.discrete, torch.int64)
             values = values if values.shape[1] == 1 else values.index_select(1, self.columns)
-            pieces.append((values == self.categories).float())
+            pieces.append((values == self.categories) * self.heights)
         vector = _joined(pieces) if pieces else torch.zeros(obs.parts[0].shape[0], 0, device=obs.parts[0].device)
         images = []
         for n, shape, channels_last, brightest in self.images:

@@ -39,6 +39,7 @@ class Policy:
     def __init__(self, agent: Any, args: Any, env_from_python: bool = False) -> None:
         self.agent, self.args = agent.eval().requires_grad_(False), args
         self.env_from_python = env_from_python  # then args.env_id is only a name
+        self.was_masked = False  # whether training saw action masks
         self.observation_space, self.action_space = agent.observations.space, agent.actions.space
         self.generator = torch.Generator().manual_seed(args.seed)
         capture = Capturer("eager" if args.runner == "eager" else "onnx", say=lambda message: None)
@@ -116,4 +117,6 @@ def load_policy(source: str | PathLike, args_class: type[RunArgs], make_agent: C
     with torch.random.fork_rng(devices=[]), torch_settings(tf32=False):
         agent = make_agent(rebuild(checkpoint["observation_space"]), rebuild(checkpoint["action_space"]), args)
     load_weights(agent, checkpoint)
-    return Policy(agent.cpu(), args, checkpoint["env_from_python"])
+    policy = Policy(agent.cpu(), args, checkpoint["env_from_python"])
+    policy.was_masked = checkpoint["masked"]
+    return policy

@@ -23,7 +23,7 @@ Args = TypeVar("Args", bound=RunArgs)
 FREE_ON_RESUME = {
     *OF_ONE_RUN,
     *REPORTING,
-    *("total_timesteps", "target_return", "vector", "runner", "cuda", "device", "tf32", "threads", "preset"),
+    *("total_timesteps", "target_return", "vector", "runner", "cuda", "device", "tf32", "bf16", "threads", "preset"),
 }
 UNSAVED = "unsaved Python object"
 
@@ -32,6 +32,7 @@ class Resolved(NamedTuple):
     args: Any
     preset: dict[str, Any]  # the settings that came from a preset
     checkpoint: dict[str, Any] | None  # the one to resume from
+    for_images: dict[str, Any]  # the defaults to change if the env turns out to give images
 
 
 def resolve(args: RunArgs, use_presets: bool = True) -> Resolved:
@@ -51,7 +52,8 @@ def resolve(args: RunArgs, use_presets: bool = True) -> Resolved:
     preset = _presets().get(args.algo, {}).get(args.env_id, {}) if args.preset and use_presets else {}
     preset = {name: value for name, value in preset.items() if name not in given and name in setting_types(cls)}
     preset = _checked(cls, preset, "presets.toml")
-    return Resolved(cls(**{**cls.algo_defaults.get(args.algo, {}), **preset, **given}), preset, None)
+    for_images = {name: value for name, value in cls.image_defaults.items() if name not in {*preset, *given}}
+    return Resolved(cls(**{**cls.algo_defaults.get(args.algo, {}), **preset, **given}), preset, None, for_images)
 
 
 def stored_args(cls: type[Args], checkpoint: dict[str, Any]) -> Args:
@@ -100,7 +102,8 @@ def _resumed(cls: type[RunArgs], given: dict[str, Any], folder: Path) -> Resolve
         raise UserError("--resume goes on in the run's own folder: leave --run-dir out, or use --init-from")
     checkpoint = read_checkpoint(folder)
     stored = stored_args(cls, checkpoint)
-    for name in sorted(given.keys() - FREE_ON_RESUME):
+    launch_options = {"env_kwargs"} if stored.env_id.partition(":")[0] == "godot" else set()  # time-outs and such
+    for name in sorted(given.keys() - FREE_ON_RESUME - launch_options):
         asked, kept = (json.loads(json.dumps(plain(value))) for value in (given[name], getattr(stored, name)))
         if asked != kept:
             raise UserError(
@@ -108,7 +111,7 @@ def _resumed(cls: type[RunArgs], given: dict[str, Any], folder: Path) -> Resolve
                 "leave it out, or start a new run with --init-from"
             )
     refuse_unless_given(stored, given)
-    return Resolved(cls(**{**stored.settings(), **given, "run_dir": str(folder)}), {}, checkpoint)
+    return Resolved(cls(**{**stored.settings(), **given, "run_dir": str(folder)}), {}, checkpoint, {})
 
 
 def _read_config(cls: type, path: Path) -> dict[str, Any]:

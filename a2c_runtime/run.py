@@ -22,6 +22,7 @@ from a2c_runtime.devices import choose_device, choose_runner, derived_seed, seed
 from a2c_runtime.envs import EnvConfig, Envs, make_envs
 from a2c_runtime.errors import UserError
 from a2c_runtime.logs import COUNTERS
+from a2c_runtime.observations import image_layout
 from a2c_runtime.optimizer import Optimizer
 from a2c_runtime.policy import Policy
 from a2c_runtime.progress import Progress
@@ -32,6 +33,7 @@ from a2c_runtime.rollout import Rollout, refuse_oversized
 from a2c_runtime.run_envs import EnvSource, env_config, ready_envs
 from a2c_runtime.settings import RunArgs
 from a2c_runtime.signals import Interrupted, Signals
+from a2c_runtime.spaces import parts_of
 
 __all__ = ["Callback", "EnvSource", "Result", "Run"]
 
@@ -58,7 +60,7 @@ class Run:
         if not (env is None or isinstance(env, VectorEnv) or callable(env)):
             raise UserError("env must be a VectorEnv, or a function that makes one env, such as lambda: MyEnv()")
         named = env is None or "env_id" in args.chosen()
-        self.args, self._preset, self._resumed = resolve(args, use_presets=named)
+        self.args, self._preset, self._resumed, self._for_images = resolve(args, use_presets=named)
         if self._resumed and self._resumed["env_from_python"] and env is None:
             raise UserError("this run's env came from Python: resume it with train(Args(resume=...), env=...)")
         if not named and not self._resumed:
@@ -91,6 +93,9 @@ class Run:
             args.num_envs = self.envs.num_envs
             self.observation_space = self.envs.single_observation_space
             self.action_space = self.envs.single_action_space
+            if any(image_layout(part.space) for part in parts_of(self.observation_space, "observation")):
+                vars(args).update(self._for_images)
+                self._preset |= self._for_images
             torch.default_generator.manual_seed(derived_seed(args.seed, _WEIGHTS))
             self._stack = stack.pop_all()
         return self
@@ -121,8 +126,9 @@ class Run:
         self.steps = torch.tensor(float(self.step), dtype=torch.float64, device=self.device)
         self._weights = optimizer.weights.numpy() if optimizer.weights.is_cpu else None
         self._batch = self.rollout.num_steps * self.rollout.num_envs * self.ranks.size
-        if agent.observations.image_shapes or self._batch * len(optimizer.weights) > 3e7:
-            torch.set_num_threads(self.threads)  # for whatever runs eagerly; on small work threads only cost
+        # Idle torch threads spin, so they are only for large work that runs eagerly.
+        large = self.capture.runner == "eager" and self._batch * len(optimizer.weights) > 3e7
+        torch.set_num_threads(self.threads if large or agent.observations.image_shapes else 1)
         self._log_every = args.log_every or max(10_000, args.total_timesteps // 200)
         self._most_steps, self._next_log = self.step, self._next_multiple(self._log_every)
         self._next_eval = self._next_multiple(args.eval_every) if args.eval_every and args.eval_episodes else math.inf
@@ -145,6 +151,7 @@ class Run:
     def end_update(self, valid_steps: Tensor, metrics: Metrics) -> None:
         """Count the update; then log, evaluate, save or stop, as each falls due."""
         if not self.capture.updates:  # functions are captured on first use, which is start-up and not training
+            metrics()
             self._started = (self._started or 0.0) + self.capture.seconds
             self._progress.due += self.capture.seconds
         self.update += 1
@@ -176,6 +183,7 @@ class Run:
         """The agent as it is now, on the CPU. The next call updates the same Policy."""
         if self._policy is None:
             self._policy = Policy(copy.deepcopy(self.agent).cpu(), self.args, self.env_source is not None)
+        self._policy.was_masked = self.rollout.seen.mask is not None
         self._policy.agent.load_state_dict(self.agent.state_dict())
         return self._policy
 

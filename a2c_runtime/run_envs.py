@@ -9,6 +9,7 @@ from gymnasium.vector import VectorEnv
 from a2c_runtime.envs import EnvConfig, Envs
 from a2c_runtime.errors import UserError
 from a2c_runtime.settings import RunArgs, flag
+from a2c_runtime.spaces import parts_of
 
 EnvSource = Callable[[], gym.Env] | VectorEnv | None
 ENV_SETTINGS = ("env_id", "env_kwargs", "wrappers", "frame_stack", "max_episode_steps", "obs_keys", "log_info")
@@ -34,6 +35,8 @@ def ready_envs(args: RunArgs, envs: VectorEnv) -> Envs:
 def refuse_other_space(name: str, saved: gym.Space, found: gym.Space, exact: bool) -> None:
     """Unless `exact`, bounds may differ, as they do between variants of an env."""
     alike = type(saved) is type(found) and saved.shape == found.shape
-    if not (saved == found if exact else alike and gym.spaces.flatdim(saved) == gym.spaces.flatdim(found)):
+    fits = saved == found if exact else alike and gym.spaces.flatdim(saved) == gym.spaces.flatdim(found)
+    # Dict spaces compare equal whatever the order of their keys, which is the order of the network's inputs and heads.
+    if not fits or [part.path for part in parts_of(saved, name)] != [part.path for part in parts_of(found, name)]:
         message = f"the checkpoint's {name} is {saved} but the env's is {found}: use the env that it was trained on"
         raise UserError(" ".join(message.split()))

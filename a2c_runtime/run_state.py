@@ -22,6 +22,7 @@ def snapshot(run: "Run") -> dict[str, Any]:
         "script": run.script.name,
         "settings": plain(run.args.settings()),
         "env_from_python": run.env_source is not None,
+        "masked": run.rollout.seen.mask is not None,
         **{name: describe(getattr(run, name)) for name in SPACES},
         "architecture": architecture(run.agent),
         "agent": dict(run.agent.state_dict()),

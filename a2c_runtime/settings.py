@@ -93,6 +93,8 @@ class RunArgs(metaclass=_NotesChoices):
     """a torch device that must be used, such as cuda:1"""
     tf32: bool = False
     """let a GPU multiply matrices in TF32: faster on wide networks, and less exact"""
+    bf16: bool = False
+    """compute a CNN's gradient in bfloat16: faster where the hardware has it, and less exact"""
     threads: Whole = 0
     """how many cores to use; 0 for all"""
 
@@ -131,6 +133,7 @@ class RunArgs(metaclass=_NotesChoices):
     """save a video of each evaluation in the run folder"""
 
     algo_defaults: ClassVar[dict[str, dict[str, Any]]] = {}
+    image_defaults: ClassVar[dict[str, Any]] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)

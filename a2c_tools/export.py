@@ -35,6 +35,7 @@ def export(
         raise UserError(f"--output must end in .onnx, and {path} does not")
     if not path.parent.is_dir():
         raise UserError(f"cannot write {path}: create the folder {path.parent} first")
+    action_mask = action_mask or (policy.was_masked and format == "onnx")  # or it could choose forbidden actions
     graph = FORMATS[format](policy.agent, value, action_mask).eval()
     [(name, uses)] = Counter([*(port.name for port in graph.inputs), *graph.outputs]).most_common(1)
     if uses > 1:

@@ -28,7 +28,7 @@ def our_gradient(agent, args, batch, runner):
     capture = Capturer(runner, say=pytest.fail)
     optimizer = Optimizer(agent, "adam", lambda name: 0.0)
     totals = capture(a2c_vec.gradient, agent, args, optimizer, tiles="sum")(batch)
-    return totals.gradient / totals.count, {k: float(v / totals.count) for k, v in totals.terms.items()}
+    return totals.gradient / totals.steps, {k: float(v / totals.steps) for k, v in totals.terms.items()}
 
 
 @pytest.mark.parametrize("runner", ["eager", "onnx"])

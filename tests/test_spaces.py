@@ -171,3 +171,37 @@ def test_a_space_that_cannot_be_learned_from_is_refused_and_can_be_dropped(part)
     with pytest.raises(UserError, match=r"(\['note'\].* a (Text|Sequence)|limit is).*--obs-keys"):
         train(make)
     assert train(make, obs_keys=("bit",), total_timesteps=1).policy.observation_space.keys() == {"bit"}
+
+
+def test_images_lower_the_default_learning_rate_but_not_a_chosen_one():
+    def rate(space, show, **chosen):
+        args = a2c_vec.Args(total_timesteps=1, num_envs=1, eval_episodes=0, runner="eager", quiet=True, **chosen)
+        return metric(a2c_vec.train(args, partial(Cue, space, show)), "charts/learning_rate")[0]
+
+    usual = a2c_vec.Args.learning_rate
+    assert rate(*picture((16, 16))) < usual / 2
+    assert rate(*picture((16, 16)), learning_rate=usual) == rate(*box(np.float32, (2,))) == pytest.approx(usual)
+
+
+def test_a_bfloat16_gradient_learns_pixels():
+    settings = {"num_steps": 4, "total_timesteps": 600, "learning_rate": 1e-3, "eval_episodes": 8}
+    rough, exact = (train(partial(Cue, *picture((16, 16))), bf16=bf16, **settings) for bf16 in (True, False))
+    assert rough.summary["eval_return_mean"] == 1
+    assert metric(rough, "losses/grad_norm") != metric(exact, "losses/grad_norm")
+
+
+def test_a_run_trained_with_masks_is_exported_with_a_mask_input():
+    onnxruntime = pytest.importorskip("onnxruntime")
+    from a2c_tools.export import export
+
+    path = export(a2c_vec.load(train(Doors, total_timesteps=1).run_dir), "policy.onnx")
+    assert [port.name for port in onnxruntime.InferenceSession(path).get_inputs()] == ["obs", "action_mask"]
+
+
+def test_a_dict_whose_keys_changed_order_is_not_resumed():
+    def make(keys):
+        return Cue(None, int, spaces.Dict([(key, spaces.Discrete(2)) for key in keys]), lambda bit, action: 0)
+
+    run_dir = train(partial(make, "ab"), total_timesteps=1).run_dir
+    with pytest.raises(UserError, match="action_space"):
+        train(partial(make, "ba"), resume=run_dir)

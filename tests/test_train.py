@@ -193,7 +193,7 @@ def test_everything_an_update_touches_lies_on_the_chosen_device(env_id, algo):
     targets, sums = a2c_vec.estimate(agent, args, rollout.obs, rollout.outcomes, *assessed)
     targets = targets._replace(advantages=a2c_vec.standardise(targets.advantages, sums))
     totals = a2c_vec.gradient(agent, args, optimizer, a2c_vec.Batch(rollout.obs, rollout.actions, targets))
-    stepped = a2c_vec.step(args, optimizer, totals.gradient, totals.count, sums.count)
+    stepped = a2c_vec.step(args, optimizer, totals.gradient, totals.steps, sums.steps)
     a2c_vec.update_normalisers(agent, sums)
     everything = leaves([acted, rollout.obs, rollout.outcomes, targets, sums, totals, stepped, optimizer.state_dict()])
     assert all(tensor.is_meta for tensor in [*everything, *agent.buffers()])

@@ -33,7 +33,7 @@ class Symbol:
 RULES: dict[str, Callable[..., Any]] = {}
 
 
-def rule(*names: str) -> Callable:
+def rule(*names: str) -> Callable[[Callable], Callable]:
     def register(function: Callable) -> Callable:
         RULES.update(dict.fromkeys(names, function))
         return function
@@ -85,7 +85,6 @@ RULES.update(
     log1p=lambda g, out, x: g.op("Log", elementwise("Add", g, out, x, 1)),
     expm1=lambda g, out, x: g.op("Sub", elementwise("Exp", g, out, x), g.cast(1, out.dtype)),
     rsub=lambda g, out, a, b, alpha=1: _add("Sub", g, out, b, a, alpha),
-    masked_fill=lambda g, out, x, mask, value: _where(g, out, mask, value, x),
     tanh_backward=lambda g, out, grad, y: g.op("Mul", grad, g.op("Sub", g.cast(1, y.dtype), g.op("Mul", y, y))),
 )
 
@@ -145,6 +144,9 @@ def _where(g: "Graph", out: Value, condition: Symbol, a: Any, b: Any) -> str:
     condition, a, b = _unexpanded(out, (condition, a, b))
     chosen = g.op("Where", condition, g.cast(a, dtype), g.cast(b, dtype))
     return g.cast(Symbol(chosen, out.shape, dtype), out.dtype)
+
+
+RULES["masked_fill"] = lambda g, out, x, mask, value: _where(g, out, mask, value, x)
 
 
 @rule("threshold_backward")

@@ -47,7 +47,7 @@ class Program:
     outputs: list[Value]  # what is returned, then the new content of each tensor in `written`
     written: list[Tensor]
 
-    def operands(self, arguments: Sequence[Tensor]) -> list[Tensor]:
+    def operands(self, arguments: Sequence[Any]) -> list[Any]:
         return [arguments[source] if isinstance(source, int) else source for source in self.inputs.values()]
 
     def fingerprint(self) -> str:
@@ -128,7 +128,7 @@ class _Recorder(TorchDispatchMode):
             self._view_of_owner(result)
         elif len(tensors) > 1 or _layout(tensors[0]) not in self._memory(tensors[0]).values:
             outputs = tuple(None if tensor is None else self._define(tensor) for tensor in tensors)
-            self.nodes.append(Node(_pure(op), *wired, outputs))
+            self.nodes.append(Node(_pure(op), wired[0], wired[1], outputs))
         return result
 
     def program(self, returned: list[Tensor]) -> Program:

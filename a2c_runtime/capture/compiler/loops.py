@@ -155,7 +155,7 @@ def product_along_rows(code: Code, a: View, b: View, bias: Expression | None) ->
 
 
 def product_along_inner(code: Code, a: View, b: View, bias: Expression | None) -> View:
-    """a @ b + bias as dot products, a register's worth at a time: for a weight's gradient, which sums over the batch."""
+    """a @ b + bias as dot products, a register's worth at a time: a weight's gradient sums over the batch."""
     code.statement += 1
     (rows, inner), columns = a.shape, b.shape[1]
     result, zero = code.allocate((rows, columns), a.dtype), Vector("zeroinitializer", code.lanes, a.dtype)

@@ -129,9 +129,9 @@ class _Lowering:
                     x = self._padded(x, axis % len(shape), pads[n], pads[n + len(axes)], names[2])
                 return [x]
             case "ReduceSum" | "ReduceMax" | "ReduceMin" | "ReduceMean":
-                operation = {"ReduceMax": "Max", "ReduceMin": "Min"}.get(kind, "Add")
+                combine = {"ReduceMax": "Max", "ReduceMin": "Min"}.get(kind, "Add")
                 total = self._reshaped(
-                    loops.reduce(self.code, operation, x, [n % len(x.shape) for n in settings[0]]), shape
+                    loops.reduce(self.code, combine, x, [n % len(x.shape) for n in settings[0]]), shape
                 )
                 count = math.prod(x.shape) / math.prod(shape)
                 mean = Formula(lambda code, y: OPERATIONS["Div"](code, y, code.constant(count, y)), (total,), dtype)
