@@ -88,9 +88,9 @@ class Args(RunArgs):
     num_minibatches: Count = 1
     """optimizer steps in each pass"""
 
-    optimizer: Literal["adam", "rmsprop"] = "adam"
+    optimizer: Literal["adam", "rmsprop"] = "rmsprop"
     """the optimizer"""
-    learning_rate: Weight = 3e-3
+    learning_rate: Weight = 2e-3
     """the learning rate"""
     critic_learning_rate: Weight | None = None
     """the learning rate of the layers that only the critic uses; by default, learning_rate"""
@@ -100,8 +100,14 @@ class Args(RunArgs):
     """clip the gradient to this length"""
 
     algo_defaults: ClassVar = {
-        "ppo": {"num_steps": 128, "update_epochs": 10, "num_minibatches": 8, "learning_rate": 1e-3},
-        "reinforce": {"advantage": "monte-carlo", "learning_rate": 1e-2},
+        "ppo": {
+            "optimizer": "adam",
+            "learning_rate": 5e-4,
+            "num_steps": 128,
+            "update_epochs": 10,
+            "num_minibatches": 8,
+        },
+        "reinforce": {"optimizer": "adam", "learning_rate": 3e-3, "advantage": "monte-carlo"},
     }
     image_defaults: ClassVar = {"learning_rate": 3e-4}  # a CNN diverges at the rate that suits a small network
 

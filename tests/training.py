@@ -14,6 +14,7 @@ PINNED = {
     "num_envs": 8,
     "num_steps": 16,
     "hidden_sizes": (32,),
+    "optimizer": "adam",
     "learning_rate": 0.02,
     "total_timesteps": 3000,
     "threads": 1,
