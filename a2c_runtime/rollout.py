@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from a2c_runtime.actions import Actions
 from a2c_runtime.buffers import Buffer, ObservationBuffer, to_numpy
 from a2c_runtime.capture.captured import Captured
 from a2c_runtime.capture.cuda_runner import graphed
+from a2c_runtime.capture.recording import NotCapturable
 from a2c_runtime.envs import Envs
 from a2c_runtime.episodes import Episodes
 from a2c_runtime.errors import UserError
@@ -64,7 +66,7 @@ class Rollout:
         self.num_steps = steps = envs.time_limit if whole_episodes and envs.time_limit else num_steps
         self.num_envs = count = self.envs.num_envs
         self.same_step = autoreset_mode(self.envs) is AutoresetMode.SAME_STEP
-        self.clip_rewards, self.quick = envs.clip_rewards, envs.backend == "native"
+        self.clip_rewards, self.native = envs.clip_rewards, envs.backend == "native"
         rows = 2 * steps + 1 if self.same_step else steps + 1
         refuse_oversized(rows, count, _bytes_per_step(observations, actions), device)
 
@@ -87,7 +89,8 @@ class Rollout:
         self.episodes = Episodes(count)
         self.collecting, self._uploads = False, self.rewards.host is not None
         self._floats = [buffer.array for buffer in self.seen.buffers if buffer.tensor.is_floating_point()]
-        self._converted: Any = None
+        self._acted: Any = None
+        self._shares_memory = device.type == (self.tensor_device or torch.device("cpu")).type  # with the envs
         self._replay: tuple[int, Callable[[], None]] | None = None  # with the version of `act` that it is for
         self._make_views()
         self._begin_episodes(first_obs, info)
@@ -95,22 +98,37 @@ class Rollout:
     def collect(self, act: Act) -> None:
         """Take T steps, each with the actions that `act(observations, noise)` gives."""
         self._begin()
-        if self._replay and isinstance(act, Captured) and act.version == self._replay[0]:
+        if self._replay and isinstance(act, Captured) and act.version() == self._replay[0]:
             self._replay[1]()
         else:
-            self._take_steps(act)
-            self._replay = self._as_replay(act) if self.quick and not self.whole_episodes else None
+            self._take_steps(lambda t: act(*self._inputs[t]))
+            self._replay = self._as_replay(act) if isinstance(act, Captured) else None
         self._end()
 
-    def _as_replay(self, act: Act) -> tuple[int, Callable[[], None]] | None:
-        """A native env's steps are all alike, so after one rollout the rest can skip every look-up."""
-        if not isinstance(act, Captured) or self.seen.mask:
-            return None
-        calls = [call for inputs in self._inputs if (call := act.bound(*inputs))]
+    def _as_replay(self, act: Captured) -> tuple[int, Callable[[], None]] | None:
+        """Once every step has had its call, later rollouts can skip the look-ups."""
+        version, inputs, acted = act.version(), self._inputs, self._acted
+        calls = [call for arguments in inputs if (call := act.bound(*arguments))]
         if len(calls) < self.num_steps:
             return None
-        if self.device.type != "cpu":
-            return (act.version, graphed(partial(self._take_steps, act))) if self.on_gpu else None
+
+        def replay_act(t: int) -> Any:
+            if self._inputs is not inputs:  # the env has begun to give masks
+                return act(*self._inputs[t])
+            calls[t]()
+            return acted
+
+        take_steps = partial(self._take_steps, replay_act)
+        if self.native and not self.whole_episodes and not self.seen.mask:
+            if self.device.type == "cpu":
+                return version, self._native_steps(calls)
+            if self.on_gpu:
+                with suppress(NotCapturable):
+                    return version, graphed(take_steps)
+        return version, take_steps
+
+    def _native_steps(self, calls: list[Callable[[], None]]) -> Callable[[], None]:
+        """`_take_steps` for envs that have one array of observations and no info, and take under a microsecond."""
         targets = self.taken, self.rewards, self.terminated, self.truncated
         rows = list(zip(calls, self.seen.buffers[0].array[1:], *(buffer.array for buffer in targets), strict=False))
         step, sent, action = self.envs.step, self._sent, self._taken
@@ -121,7 +139,7 @@ class Rollout:
                 taken[...] = action
                 obs[...], rewards[...], terminated[...], truncated[...], _ = step(sent)
 
-        return act.version, take_steps
+        return take_steps
 
     def _begin(self) -> None:
         self.collecting = True
@@ -134,15 +152,15 @@ class Rollout:
             buffer.upload(0)
         self.exploration.draw()
 
-    def _take_steps(self, act: Act) -> None:
+    def _take_steps(self, act_at: Callable[[int], Any]) -> None:
         step, write, taken = self.envs.step, self.seen.write, self.taken.array
         rewards, terminated, truncated = self.rewards.array, self.terminated.array, self.truncated.array
         for t in range(self.num_steps):
             if self.whole_episodes and not self.live[t].any():
                 self.live[t:] = False
                 break
-            acted = act(*self._inputs[t])
-            if acted is not self._converted:  # a captured function returns the same tensors every time
+            acted = act_at(t)
+            if acted is not self._acted or not self._shares_memory:  # a captured function returns the same tensors
                 self._convert(acted)
             taken[t] = self._taken
             obs, rewards[t], terminated[t], truncated[t], info = step(self._sent)
@@ -200,8 +218,7 @@ class Rollout:
             parts = [part.cpu().numpy() for part in env_action]
         self._sent = with_leaves(self.heads.skeleton, parts)
         self._taken: Any = action if isinstance(self.taken.array, Tensor) else action.numpy()
-        if self.device.type == (self.tensor_device or torch.device("cpu")).type:  # then those are views, not copies
-            self._converted = acted
+        self._acted = acted
 
     def _finish_step(self, t: int, obs: Any, info: dict[str, Any]) -> None:
         if self.same_step or self.whole_episodes or self.seen.mask or self.log_info:
@@ -212,7 +229,7 @@ class Rollout:
                 self._keep_next_observations(t, obs, info)
             if self.log_info:
                 self._note_info(to_numpy(self.live[t]), to_numpy(ended), info)
-        if not self.quick and self.tensor_device is None and self.heads.log_stds:
+        if not self.native and self.tensor_device is None and self.heads.log_stds:
             self.check_finite(t, t + 1)  # now, or a NaN observation would come back as a NaN action
         for buffer in self.seen.all() if self._uploads else ():
             buffer.upload(t + 1)
@@ -220,6 +237,7 @@ class Rollout:
     def _check_mask(self, row: int, acting: Any) -> None:
         if self.seen.mask:
             if self.obs.mask is None:
+                self._replay = None
                 self.seen.mask.upload()
                 self._make_views()
             if self.tensor_device is None and (stuck := self.seen.without_actions(row) & acting).any():

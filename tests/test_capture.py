@@ -61,7 +61,7 @@ def test_a_changed_constant_that_the_first_batch_hides_is_not_served_from_the_ca
 
 
 @pytest.mark.parametrize("where", ["attribute", "dict", "closure", "global", "layer", "rebound tensor"])
-def test_python_state_changed_between_updates_takes_effect_at_once(capture, where, monkeypatch):
+def test_python_state_changed_between_calls_takes_effect_at_once(capture, where, monkeypatch):
     options, table, local, layer = SimpleNamespace(gain=1.0, bias=torch.zeros(1)), {"gain": 1.0}, 1.0, nn.LeakyReLU(1.0)
 
     def helper(x):
@@ -83,7 +83,6 @@ def test_python_state_changed_between_updates_takes_effect_at_once(capture, wher
             layer.negative_slope = 3.0
         case "rebound tensor":
             options.bias = torch.full((1,), -4.0)
-    capture.next_update()
     assert captured(x).item() == -6 and capture.said == []
 
 
@@ -269,6 +268,16 @@ def test_a_batch_statistic_is_not_computed_by_tile(capture, tiles, function):
     x = torch.randn(2000, 3) + 1
     torch.testing.assert_close(capture(function, tiles=tiles)(x), function(x))
     assert "on the whole batch" in capture.said[0]
+
+
+@cpu_only
+def test_a_batch_statistic_that_only_matters_later_is_found_at_the_next_audit(capture):
+    captured, x = capture(lambda x: x - x.mean(0), tiles="concat"), torch.zeros(2000, 1)
+    captured(x)
+    x[:512] = 1
+    for _ in range(10):
+        capture.next_update()
+    torch.testing.assert_close(captured(x), x - 0.256)
 
 
 def triple(x):

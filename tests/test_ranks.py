@@ -43,7 +43,8 @@ rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)
 indices = range(6 * rank // size, 6 * (rank + 1) // size)
 envs = gym.vector.SyncVectorEnv([lambda index=index: Script(index) for index in indices])
 moments = []
-args = a2c_vec.Args(preset=False, optimizer="adam", num_steps=16, total_timesteps=500, eval_episodes=0, run_dir=f"run{size}", quiet=True)
+args = a2c_vec.Args(preset=False, optimizer="adam", num_steps=16, total_timesteps=500, eval_episodes=0)
+args.run_dir = f"run{size}"
 result = a2c_vec.train(args, envs, lambda run: moments.append(run.optimizer.mean.clone()))
 torch.save((moments[0], result.policy.agent.state_dict(), result.summary), f"{size}-{rank}.pt")
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from a2c_runtime.capture.recording import NotCapturable, Program, Recording, record
 from a2c_runtime.capture.tiles import Tiling, Workers, bind_tiles, tile_bounds
-from a2c_runtime.capture.watch import Watch
+from a2c_runtime.capture.watch import Watch, change_test
 from a2c_runtime.trees import leaves, map_leaves, with_leaves
 
 Result = TypeVar("Result")
@@ -29,7 +29,6 @@ class Capturer:
         self.functions: list[Captured] = []
         self.updates = 0
         self.seconds = 0.0  # spent on recording, checking and binding
-        self.watch: Watch | None = None  # over all the functions at once, as they read much the same state
         self._next_audit = 10
 
     def __call__(
@@ -46,15 +45,12 @@ class Capturer:
         return self.functions[-1]
 
     def next_update(self) -> None:
-        """Have functions checked again where their Python state changed, and all at updates 10, 100, 1000..."""
+        """Have every function recorded again, and compared, at updates 10, 100, 1000 and so on."""
         self.updates += 1
-        audit = self.updates == self._next_audit
-        if audit:
+        if self.updates == self._next_audit:
             self._next_audit *= 10
-        if audit or self.watch is None or self.watch.changed():
             for function in self.functions:
-                function.review(audit)
-            self.watch = Watch.union(watch for function in self.functions for watch in function.watches())
+                function.doubt()
 
     def eager_functions(self) -> list[str]:
         return [function.name for function in self.functions if function.eager]
@@ -78,7 +74,6 @@ class _Graph:
     returned: Any
     watch: Watch
     identity: tuple
-    doubt: str = ""  # why it must be recorded again before its next use: "audit" or "change"
 
     def bind(self, arguments: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
         if _share_memory(arguments, self.program.written):
@@ -97,6 +92,7 @@ class _Plan:
     result: Any
     bounds: list[tuple[int, int]] = field(default_factory=list)
     calls: dict[tuple[int, ...], Callable[[], None]] = field(default_factory=dict)
+    doubted: bool = False  # then it is recorded again before its next use
 
 
 class Captured:
@@ -104,7 +100,7 @@ class Captured:
         self.owner, self.function, self.tiles = owner, partial(function, *context), tiles
         self.name = getattr(function, "__name__", "a function")
         self.eager = False
-        self.version = 0  # changes whenever a replay from `bound` may no longer be used
+        self._version, self._changed = 0, change_test([])
         self._weights = sum(w.numel() for m in context if isinstance(m, torch.nn.Module) for w in m.parameters())
         self._plans: dict[str, _Plan] = {}
         self._ready: dict[tuple[int, ...], tuple[Callable[[], None], Any]] = {}
@@ -112,6 +108,8 @@ class Captured:
         self._changes = 0
 
     def __call__(self, *arguments: Any) -> Any:
+        if self._changed():
+            self._start_over()
         ready = self._ready.get(tuple(map(id, leaves(arguments))))
         if ready is None:
             if self.eager:
@@ -121,30 +119,31 @@ class Captured:
                 ready = self._prepare(arguments)
             except NotCapturable as reason:
                 self.owner.say(f"{self.name} runs eagerly: {reason}")
-                self.eager, self._plans, self._ready = True, {}, {}
-                self.version += 1
+                self.eager = True
+                self._start_over()
                 return self._call_eagerly(arguments)
             self.owner.seconds += time.perf_counter() - started
         ready[0]()
         return ready[1]
 
     def bound(self, *arguments: Any) -> Callable[[], None] | None:
-        """The bare replay of an earlier call with these arguments, if it still holds."""
+        """The bare replay of an earlier call with these arguments. It holds for as long as `version` is the same."""
         return self._ready.get(tuple(map(id, leaves(arguments))), (None,))[0]
 
-    def watches(self) -> list[Watch]:
-        return [graph.watch for plan in self._plans.values() for graph in plan.graphs.values()]
+    def version(self) -> int:
+        if self._changed():
+            self._start_over()
+        return self._version
 
-    def review(self, audit: bool) -> None:
+    def doubt(self) -> None:
+        self._version, self._ready = self._version + 1, {}
         for plan in self._plans.values():
-            for graph in plan.graphs.values():
-                if graph.watch.changed():
-                    graph.doubt = "change"
-                elif audit:
-                    graph.doubt = graph.doubt or "audit"
-                if graph.doubt:
-                    self._ready.clear()
-                    self.version += 1
+            plan.doubted = True
+
+    def _start_over(self) -> None:
+        self._changes += 1
+        self._plans, self._changed = {}, change_test([])
+        self.doubt()
 
     def _call_eagerly(self, arguments: tuple) -> Any:
         """Results keep their place in memory, so that the captured functions they go to stay bound."""
@@ -162,9 +161,11 @@ class Captured:
         if not all(isinstance(tensor, Tensor) for tensor in tensors):
             raise NotCapturable("an argument is not a tensor, or a tuple or dict of them")
         signature, key = _signature(arguments), tuple(map(id, tensors))
+        if self._changes > 3 + self.owner.updates // 100:
+            raise NotCapturable("a Python value that it reads keeps changing; keep that in a tensor")
         if signature not in self._plans or not self._still_holds(self._plans[signature], arguments):
             self._plans[signature] = self._plan(arguments)
-            self.owner.watch = None
+            self._changed = change_test(graph.watch for plan in self._plans.values() for graph in plan.graphs.values())
         plan = self._plans[signature]
         if key not in plan.calls:
             plan.calls[key] = self._bind(plan, [tensor.detach() for tensor in tensors])
@@ -222,18 +223,14 @@ class Captured:
 
     def _still_holds(self, plan: _Plan, arguments: tuple) -> bool:
         """Whether a new recording does what the old one did. Comparing results would miss an idle clip."""
+        if not plan.doubted:
+            return True
+        plan.doubted = False
         for size, graph in plan.graphs.items():
-            doubt, graph.doubt = graph.doubt, ""
-            if doubt == "change":
-                self._changes += 1
-                if self._changes > 3 + self.owner.updates // 100:
-                    raise NotCapturable("a Python value that it reads keeps changing; keep that in a tensor")
-                return False
-            if doubt:
-                program = record(self.function, _rows(arguments, 0, size) if size else arguments).program
-                if _identity(program) != graph.identity:
-                    raise NotCapturable("it no longer does what was recorded; keep changing values in tensors")
-        return True
+            program = record(self.function, _rows(arguments, 0, size) if size else arguments).program
+            if _identity(program) != graph.identity:
+                raise NotCapturable("it no longer does what was recorded; keep changing values in tensors")
+        return not plan.bounds or self._rows_are_independent(arguments, plan.bounds)
 
 
 def _forget(reference: "weakref.ref[Captured]", signature: str, key: tuple[int, ...]) -> None:

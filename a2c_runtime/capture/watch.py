@@ -4,9 +4,8 @@ import gc
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from operator import getitem, is_
 from types import CellType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -64,33 +63,8 @@ class Watch:
         return [_get(holder, key) for holder, key, _ in self._places.values()]
 
     def settle(self, again: "Watch") -> None:
-        """Keep what a second call also reached, which leaves out temporaries, and compare with its present state."""
+        """Keep what a second call also reached, which leaves out temporaries."""
         self._places = {place: entry for place, entry in self._places.items() if place in again._places}
-        self._snapshot()
-
-    @classmethod
-    def union(cls, watches: Iterable["Watch"]) -> "Watch":
-        """One that compares all of theirs with the present state."""
-        joined = cls()
-        joined._places = {place: entry for watch in watches for place, entry in watch._places.items()}
-        joined._snapshot()
-        return joined
-
-    def _snapshot(self) -> None:
-        # Checked after every update, so the common kinds of place are read without a Python call each.
-        places = [(holder, key) for holder, key, _ in self._places.values() if _get(holder, key) is not _ABSENT]
-        self._sized = [h.holder for h, _ in places if isinstance(h, _Cell) and not isinstance(h.holder, CellType)]
-        self._sizes = list(map(len, self._sized))
-        places = [(h, key) for h, key in places if not isinstance(h, _Cell) or isinstance(h.holder, CellType)]
-        self._holders, self._keys = [holder for holder, _ in places], [key for _, key in places]
-        self._values = list(map(getitem, self._holders, self._keys))
-
-    def changed(self) -> bool:
-        try:
-            same = all(map(is_, map(getitem, self._holders, self._keys), self._values))
-        except (LookupError, ValueError):
-            return True
-        return not same or self._sizes != list(map(len, self._sized))
 
     def rewind(self, before: list[Any]) -> bool:
         """Put whatever differs from `before` back as it was first found. True if anything did."""
@@ -144,6 +118,28 @@ class Watch:
             self._note(_Cell(container), None, names, owner=container)
             for key in list(container) if isinstance(container, dict) else range(len(container)):
                 self._note(container, key, names)
+
+
+def change_test(watches: Iterable[Watch]) -> Callable[[], bool]:
+    """A function that tells whether anything watched differs from what it is now.
+
+    It runs before every replay, so it is written out as one expression, a third of the cost of a loop.
+    """
+    places = {place: entry for watch in watches for place, entry in watch._places.items()}
+    names: dict[str, Any] = {}
+    tests = ["False"]
+    for n, (holder, key, _) in enumerate(places.values()):
+        if (value := _get(holder, key)) is not _ABSENT:
+            test = "holder#[key#] is not value#"
+            if isinstance(holder, _Cell):
+                holder = holder.holder
+                test = (
+                    "holder#.cell_contents is not value#" if isinstance(holder, CellType) else "len(holder#) != value#"
+                )
+            names |= {f"holder{n}": holder, f"key{n}": key, f"value{n}": value}
+            tests.append(test.replace("#", str(n)))
+    exec(f"def changed():\n try: return {' or '.join(tests)}\n except (LookupError, ValueError): return True", names)
+    return names["changed"]
 
 
 def _get(holder: Any, key: Any) -> Any:
