@@ -327,7 +327,8 @@ def step(args: Args, optimizer: Optimizer, summed: Tensor, count: Tensor, steps_
 
 def explained_variance(targets: Targets) -> Tensor:
     def variance(x: Tensor) -> Tensor:
-        return (x - x @ targets.valid / targets.valid.sum()).square() @ targets.valid
+        mean = (x * targets.valid).sum() / targets.valid.sum()
+        return ((x - mean).square() * targets.valid).sum()
 
     return 1 - variance(targets.returns - targets.values) / variance(targets.returns)
 

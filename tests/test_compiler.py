@@ -14,7 +14,7 @@ from a2c_runtime.trees import leaves
 def compiled(function, *arguments):
     """Outputs lie between guard values, so that a store past their ends shows."""
     program, _, expected = record(function, arguments)
-    graph = OnnxGraph(program, 1)
+    graph = OnnxGraph(program)
     assert graph.is_compiled
     padded = [torch.ones(result.numel() + 128, dtype=result.dtype) for result in expected]
     outputs = [memory[64:-64].view(result.shape) for memory, result in zip(padded, expected, strict=True)]

@@ -198,7 +198,7 @@ def test_auto_takes_native_only_for_an_untouched_env(monkeypatch):
 def test_auto_takes_a_pool_for_a_slow_env_without_changing_its_run():
     config = EnvConfig(env_id("Walk"), {"delay": 0.001})
     envs = make_envs(config, 4)
-    assert (envs.backend, envs.workers) == ("pool", 1)
+    assert envs.backend == "pool"
     assert_equal(rollout(envs.vector_env), rollout(make_envs(config, 4, "sync").vector_env))
 
 

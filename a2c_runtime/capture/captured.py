@@ -59,7 +59,7 @@ class Capturer:
         if self.runner == "onnx":
             from a2c_runtime.capture.onnx_runner import OnnxGraph
 
-            return OnnxGraph(program, self.workers.threads)
+            return OnnxGraph(program)
         from a2c_runtime.capture.cuda_runner import CudaGraph
 
         return CudaGraph(program)

@@ -12,7 +12,7 @@ from a2c_runtime.capture.recording import NotCapturable, Program
 
 
 class OnnxGraph:
-    def __init__(self, program: Program, threads: int) -> None:
+    def __init__(self, program: Program) -> None:
         def translate() -> bytes:
             from a2c_runtime.capture import onnx_graph  # imports onnx, which a warm start does without
 
@@ -23,9 +23,7 @@ class OnnxGraph:
             self.engine: Any = compiled(key, lambda: cached(key, translate), len(program.written))
             self.is_compiled = self.engine is not None
             if not self.is_compiled:
-                # Threads pay only for convolutions; dense layers are spread over threads as tiles.
-                convolves = any("convolution" in str(node.op) for node in program.nodes)
-                self.engine = _Session(cached(key, translate), threads if convolves else 1)
+                self.engine = _Session(cached(key, translate))
         except NotCapturable:
             raise
         except Exception as error:
@@ -54,12 +52,11 @@ class OnnxGraph:
 
 
 class _Session:
-    def __init__(self, model: bytes, threads: int) -> None:
+    def __init__(self, model: bytes) -> None:
         import onnxruntime as ort
 
         options = ort.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # env workers need the cores
+        options.intra_op_num_threads = 1  # work is spread over threads as tiles
         options.log_severity_level = 4
         self.session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 

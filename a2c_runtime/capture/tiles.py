@@ -25,6 +25,8 @@ WORTH_A_THREAD = 120e-6  # seconds of work; waking a thread takes a good part of
 def tile_bounds(rows: int, weights: int) -> list[tuple[int, int]]:
     """Equal tiles and a remainder. A wide network fills the cache with fewer rows."""
     size = 512 if weights < 50_000 else 256
+    if weights >= 1_000_000:  # such as a CNN's, where a few rows are worth a thread
+        size = min(size, max(8, rows // 4))
     return list(pairwise([*range(0, rows, size), rows])) if rows > 1.25 * size else [(0, rows)]
 
 

@@ -33,7 +33,7 @@ def make_envs(
 
         if vector != "auto":
             raise UserError(f"a Godot game steps its own agents, so --vector {vector} does not apply: leave it out")
-        return Envs(make_godot_envs(config, num_envs, seed), "godot", workers=1)
+        return Envs(make_godot_envs(config, num_envs, seed), "godot")
     recipe = Recipe(config)
     if vector == "auto":
         return _auto(recipe, num_envs, seed, in_process)
@@ -82,12 +82,12 @@ def _python(recipe: Recipe, num_envs: int, backend: str, seed: int) -> Envs:
     first = recipe.build(0)
     limit, clip_rewards = time_limit(first), recipe.is_atari
     if backend == "async":
-        return Envs(AsyncEnvs(recipe, first, num_envs, seed), backend, limit, num_envs, clip_rewards)
+        return Envs(AsyncEnvs(recipe, first, num_envs, seed), backend, limit, clip_rewards)
     if backend == "pool":
         processes = min(cores(), num_envs)
-        return Envs(PoolEnvs(recipe, first, num_envs, processes, seed), backend, limit, processes - 1, clip_rewards)
+        return Envs(PoolEnvs(recipe, first, num_envs, processes, seed), backend, limit, clip_rewards)
     envs = [first, *(recipe.build(index) for index in range(1, num_envs))]
-    return Envs(SyncEnvs(envs, Buffers(first, num_envs, recipe.config.log_info)), backend, limit, 0, clip_rewards)
+    return Envs(SyncEnvs(envs, Buffers(first, num_envs, recipe.config.log_info)), backend, limit, clip_rewards)
 
 
 def _native(recipe: Recipe, num_envs: int, device: str) -> Envs:
@@ -120,9 +120,9 @@ def _foreign(recipe: Recipe, num_envs: int, backend: str, seed: int) -> Envs:
     threads = min(cores(), num_envs)
     limit = recipe.config.max_episode_steps or recipe.spec.max_episode_steps
     if backend == "envpool":
-        return Envs(foreign.envpool(recipe, num_envs, threads, seed), backend, limit, threads, recipe.is_atari)
+        return Envs(foreign.envpool(recipe, num_envs, threads, seed), backend, limit, recipe.is_atari)
     envs = foreign.entry_point(recipe, num_envs, threads)
-    return Envs(envs, backend, limit, threads if recipe.is_atari else 0, recipe.is_atari)
+    return Envs(envs, backend, limit, recipe.is_atari)
 
 
 def _changes(recipe: Recipe) -> set[str]:

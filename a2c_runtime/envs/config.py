@@ -24,5 +24,4 @@ class Envs:
     vector_env: gym.vector.VectorEnv  # next-step autoreset; what it returns is only valid until its next call
     backend: str
     time_limit: int | None = None  # the most steps in an episode, if known
-    workers: int = 0  # processes or threads that compete with the trainer for cores
     clip_rewards: bool = False  # the env reports a game's real reward, and the trainer should learn from its sign
