@@ -94,7 +94,14 @@ ACTIONS = {
 @pytest.mark.parametrize("name", ACTIONS)
 def test_actions_are_learned_and_always_lie_in_the_space(name):
     space, score = ACTIONS[name]
-    result = train(partial(Cue, None, int, space, score), total_timesteps=6000, learning_rate=0.01, eval_episodes=8)
+    result = train(
+        partial(Cue, None, int, space, score),
+        optimizer="rmsprop",
+        learning_rate=0.004,
+        num_steps=8,
+        total_timesteps=6000,
+        eval_episodes=8,
+    )
     assert result.summary["eval_return_mean"] > 0.92 and result.summary["eager_functions"] == []
     policy = a2c_vec.load(result.run_dir)
     assert space.contains(policy.act(1)) and policy.action_space == space
