@@ -78,7 +78,7 @@ ACTIONS = {
     "Discrete from 5": (spaces.Discrete(3, start=5), near(5, 7, 1)),
     "MultiDiscrete": (spaces.MultiDiscrete([[2, 2], [4, 3]], np.int32), near([[0, 1], [3, 0]], [[1, 1], [0, 2]], 1)),
     "MultiBinary": (spaces.MultiBinary(3), near([1, 0, 1], [0, 0, 1], 1)),
-    "Box far from 0": (spaces.Box(1000, 3000, (2, 1)), near(1500, 2800, 2000)),
+    "Box far from 0": (spaces.Box(1000, 3000, (2, 1)), near(1500, 2400, 2000)),
     "float64 Box with inexact bounds": (spaces.Box(0.1, 0.7, (1,), np.float64), near(0.1, 0.7, 0.6)),
     "float16 scalar Box": (spaces.Box(-1, 1, (), np.float16), near(-0.5, 0.5, 2)),
     "unbounded Box": (spaces.Box(np.float32([-np.inf, 0]), np.inf), near([-1, 1], [1, 0], 3)),
