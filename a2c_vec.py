@@ -215,14 +215,15 @@ class Sums(NamedTuple):
     """Sums over a rollout's valid steps, which ranks can add up."""
 
     steps: Tensor
-    advantages: Tensor
-    observations: Tensor | None
+    advantages: Tensor  # and of their squares
+    observations: Tensor | None  # these two are for the normalisers
     returns: Tensor | None
 
 
 def estimate(
     agent: Agent, args: Args, obs: Stored, outcomes: Outcomes, all_values: Tensor, log_probs: Tensor | None
 ) -> tuple[Targets, Sums]:
+    """Advantages and value targets. `all_values` has the steps' own values first and those they led to last."""
     rewards, terminated, truncated, valid = outcomes
     steps, envs = rewards.shape
     values, next_values = all_values.view(-1, envs)[:steps], all_values.view(-1, envs)[-steps:]
@@ -247,6 +248,7 @@ def estimate(
 
 
 def standardise(advantages: Tensor, sums: Sums) -> Tensor:
+    """To mean 0 and deviation 1 over the valid steps."""
     mean = sums.advantages[0] / sums.steps.clamp(min=1)
     variance = (sums.advantages[1] - sums.steps * mean.square()).clamp(min=0) / (sums.steps - 1).clamp(min=1)
     return (advantages - mean.float()) / (variance.sqrt().float() + 1e-8)
@@ -279,9 +281,9 @@ def loss(agent: Agent, args: Args, batch: Batch) -> tuple[Tensor, dict[str, Tens
     log_probs, entropy = policy.log_prob_and_entropy(batch.actions)
     value_loss = (values - returns).square()
     terms = {}
-    if old_log_probs is None:
+    if old_log_probs is None:  # A2C and REINFORCE
         policy_loss = -advantages * log_probs
-    else:
+    else:  # PPO
         log_ratio = log_probs - old_log_probs
         ratio = log_ratio.exp()
         policy_loss = -torch.min(advantages * ratio, advantages * ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef))
@@ -343,14 +345,11 @@ def train(
     with Run(args, env, callback) as run:
         args, capture = run.args, run.capture
         if args.algo == "reinforce" and {args.advantage, args.value_target} - {"monte-carlo", None}:
-            raise UserError(
-                "--algo reinforce has no critic to bootstrap from: leave out --advantage and --value-target"
-            )
+            raise UserError("REINFORCE has no critic to bootstrap from: leave out --advantage and --value-target")
         agent = Agent(run.observation_space, run.action_space, args, network).to(run.device)
-        critic_rate = args.learning_rate if args.critic_learning_rate is None else args.critic_learning_rate
-        optimizer = Optimizer(
-            agent, args.optimizer, lambda name: critic_rate if "critic" in name else args.learning_rate
-        )
+        rate = args.learning_rate
+        critic_rate = rate if args.critic_learning_rate is None else args.critic_learning_rate
+        optimizer = Optimizer(agent, args.optimizer, lambda name: critic_rate if "critic" in name else rate)
         whole_episodes = "monte-carlo" in (args.advantage, args.value_target)
         rollout = run.start(agent, optimizer, whole_episodes, args.noise_correlation)
         minibatches = Minibatches(rollout, args.num_minibatches)
@@ -366,14 +365,11 @@ def train(
         fast_explained_variance = capture(explained_variance)
 
         def metrics() -> dict[str, Tensor | float]:
-            return {
-                **{
-                    f"losses/{name}": float(total) / max(float(totals.steps), 1) for name, total in totals.terms.items()
-                },
-                **({"losses/explained_variance": fast_explained_variance(targets)} if agent.has_critic else {}),
-                "losses/grad_norm": grad_norm,
-                "charts/learning_rate": learning_rate,
-            }
+            count = max(float(totals.steps), 1)
+            logged: dict = {f"losses/{name}": float(total) / count for name, total in totals.terms.items()}
+            if agent.has_critic:
+                logged["losses/explained_variance"] = fast_explained_variance(targets)
+            return logged | {"losses/grad_norm": grad_norm, "charts/learning_rate": learning_rate}
 
         while run.going():
             rollout.collect(fast_act)  # num_steps times: act on the observations, then envs.step
@@ -385,7 +381,7 @@ def train(
             batch = Batch(rollout.obs, rollout.actions, targets)
 
             for _ in range(args.update_epochs):
-                for rows in minibatches:
+                for rows in minibatches:  # None when there is only one
                     totals = fast_gradient(batch if rows is None else fast_select(batch, rows))
                     run.ranks.add_up(totals)
                     grad_norm, learning_rate = fast_step(totals.gradient, totals.steps, run.steps)

@@ -12,6 +12,8 @@ import torch.distributed as dist
 from a2c_runtime.errors import UserError
 from a2c_runtime.trees import leaves
 
+MOST_BYTES_GATHERED = 1 << 20  # Gloo gathers in fewer round trips than it reduces in
+
 
 class Ranks:
     def __init__(self) -> None:
@@ -34,7 +36,12 @@ class Ranks:
             parts = leaves(tensors)
             packed = torch.cat([part.reshape(-1) for part in parts])
             with _together():
-                dist.all_reduce(packed)
+                if packed.is_cpu and packed.nbytes * self.size <= MOST_BYTES_GATHERED:
+                    everyones = packed.new_empty(self.size * len(packed))
+                    dist.all_gather_into_tensor(everyones, packed)
+                    packed = everyones.view(self.size, -1).sum(0)
+                else:
+                    dist.all_reduce(packed)
             for part, total in zip(parts, packed.split([part.numel() for part in parts]), strict=True):
                 part.copy_(total.view(part.shape))
 
