@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from os import PathLike
-from typing import ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import torch
 from gymnasium import Space
@@ -24,9 +24,9 @@ from a2c_runtime.normalisers import ReturnScale, weighted_sums
 from a2c_runtime.observations import Features, Observations, Stored
 from a2c_runtime.optimizer import Optimizer
 from a2c_runtime.policy import Policy, load_policy
-from a2c_runtime.rollout import Minibatches, Outcomes
+from a2c_runtime.rollout import Outcomes
 from a2c_runtime.run import Callback, EnvSource, Result, Run
-from a2c_runtime.settings import Count, Fraction, Positive, RunArgs, Weight
+from a2c_runtime.settings import Count, Fraction, Positive, Range, RunArgs, Weight
 from a2c_runtime.trees import map_leaves
 
 Estimator = Literal["gae", "n-step", "td", "monte-carlo"]
@@ -51,7 +51,7 @@ class Args(RunArgs):
     """widths of the hidden layers"""
     shared_backbone: bool = False
     """give actor and critic the same hidden layers; they always share a CNN"""
-    log_std: float = 0.0
+    log_std: Annotated[float, Range(-20, 20, "between -20 and 20")] = 0.0
     """log of the first standard deviation of continuous actions, in half-widths of the Box"""
     noise_correlation: Fraction = 0.0
     """how much of a continuous action's exploration noise carries over to the next step"""
@@ -352,7 +352,6 @@ def train(
         optimizer = Optimizer(agent, args.optimizer, lambda name: critic_rate if "critic" in name else rate)
         whole_episodes = "monte-carlo" in (args.advantage, args.value_target)
         rollout = run.start(agent, optimizer, whole_episodes, args.noise_correlation)
-        minibatches = Minibatches(rollout, args.num_minibatches)
 
         fast_act = capture(act, agent, tiles="concat")
         fast_assess = capture(assess, agent, args, tiles="concat")
@@ -381,7 +380,7 @@ def train(
             batch = Batch(rollout.obs, rollout.actions, targets)
 
             for _ in range(args.update_epochs):
-                for rows in minibatches:  # None when there is only one
+                for rows in run.minibatches:  # shuffled row numbers, or None for the whole batch
                     totals = fast_gradient(batch if rows is None else fast_select(batch, rows))
                     run.ranks.add_up(totals)
                     grad_norm, learning_rate = fast_step(totals.gradient, totals.steps, run.steps)

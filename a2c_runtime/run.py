@@ -29,7 +29,7 @@ from a2c_runtime.progress import Progress
 from a2c_runtime.ranks import Ranks
 from a2c_runtime.records import Records
 from a2c_runtime.resolve import resolve
-from a2c_runtime.rollout import Rollout, refuse_oversized
+from a2c_runtime.rollout import Minibatches, Rollout, refuse_oversized
 from a2c_runtime.run_envs import EnvSource, env_config, ready_envs
 from a2c_runtime.settings import RunArgs
 from a2c_runtime.signals import Interrupted, Signals
@@ -118,6 +118,7 @@ class Run:
             noise_correlation=noise_correlation,
             log_info=args.log_info,
         )
+        self.minibatches = Minibatches(self.rollout, args.num_minibatches)
         if self._resumed:
             run_state.restore(self, self._resumed)
         elif args.init_from:
@@ -201,6 +202,8 @@ class Run:
                 if error is not None:  # what was learned before an env failed or the user stopped the run is kept
                     self._stop_reason = "interrupted" if isinstance(error, KeyboardInterrupt) else "error"
                 self._finish()
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+                raise UserError("out of memory: lower --hidden-sizes, --num-envs or --num-steps") from error
             if error is not None:
                 raise error  # so that the stack's exits see it
         if self._stop_reason == "interrupted":

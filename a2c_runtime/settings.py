@@ -28,7 +28,7 @@ Count = Annotated[int, Range(1, 2**63, "at least 1")]
 Whole = Annotated[int, Range(0, 2**63, "0 or more")]
 Fraction = Annotated[float, Range(0, 1, "between 0 and 1")]
 Positive = Annotated[float, Range(1e-300, math.inf, "above 0")]
-Weight = Annotated[float, Range(0, 1e30, "0 or more")]
+Weight = Annotated[float, Range(0, 1e30, "between 0 and 1e30")]
 
 # These say where one run starts and is kept, so another run never inherits them.
 OF_ONE_RUN = {"run_dir", "resume", "auto_resume", "config"}
@@ -59,6 +59,7 @@ class RunArgs(metaclass=_NotesChoices):
         algo: Any
         num_envs: int
         num_steps: int
+        num_minibatches: int
         total_timesteps: int
 
     given: frozenset[str] = field(default=None, repr=False, compare=False)  # type: ignore[arg-type]

@@ -259,3 +259,14 @@ def test_memory_stays_flat_over_a_long_run():
         callback=measure,
     )
     assert used[9000] - used[1100] < 8 * 2**20
+
+
+def test_more_minibatches_than_steps_is_refused_before_a_folder_is_made():
+    with pytest.raises(UserError, match="--num-minibatches 129"):
+        train(Cue, num_minibatches=129, run_dir="run")
+    assert not Path("run").exists()
+
+
+def test_a_network_too_large_for_memory_gets_one_line():
+    with pytest.raises(UserError, match="out of memory"):
+        train(Cue, hidden_sizes=(2**50,))
