@@ -4,7 +4,6 @@ Numba's own cache looks only at the file of the outermost function, so it runs o
 in another file is edited. Here the key is everything that the function can reach.
 """
 
-import contextlib
 import hashlib
 import marshal
 import pickle
@@ -22,7 +21,7 @@ from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 
 from a2c_runtime.errors import UserError
-from a2c_runtime.files import write_atomically
+from a2c_runtime.files import read_cache_entry, write_cache_entry
 from a2c_runtime.machine import cache_dir
 
 LIBRARIES = {"builtins", "cmath", "math", "numba", "numpy", "operator", "_operator"}  # known by their versions
@@ -95,12 +94,10 @@ def compile_for_cpu(function: Callable, arguments: tuple) -> Callable:
     key = linker.digest.hexdigest()
     path = cache_dir() / "native" / key
 
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == _checksum(key, stored[32:]):
-            if stored[32]:  # the slow part of Numba's start-up, which plain arithmetic does not need
-                context.refresh()
-            return CompileResult._rebuild(context, *pickle.loads(stored[33:])).entry_point
+    if stored := read_cache_entry(path):
+        if stored[0]:  # the slow part of Numba's start-up, which plain arithmetic does not need
+            context.refresh()
+        return CompileResult._rebuild(context, *pickle.loads(stored[1:])).entry_point
 
     # Counting references to each env's rows costs more than simple physics, so only code that makes arrays pays it.
     try:
@@ -108,10 +105,7 @@ def compile_for_cpu(function: Callable, arguments: tuple) -> Callable:
     except Exception:
         allocates, compiled = True, _compile(function, types, key)
     if linker.cacheable and not compiled.library.has_dynamic_globals:
-        code = bytes([allocates]) + serialize.dumps(compiled._reduce())
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, _checksum(key, code) + code)
+        write_cache_entry(path, bytes([allocates]) + serialize.dumps(compiled._reduce()))
     return compiled.entry_point
 
 
@@ -124,10 +118,6 @@ def _compile(function: Callable, types: tuple, key: str, **options: Any) -> Any:
     dispatcher = jit(Linker(jit).copy(function))
     dispatcher.compile(types)
     return dispatcher.overloads[types]
-
-
-def _checksum(key: str, code: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + code).digest()
 
 
 def _in_library(value: Any) -> bool:
