@@ -9,7 +9,8 @@ from torch import Tensor
 
 from a2c_runtime.actions import Actions
 from a2c_runtime.errors import UserError
-from a2c_runtime.observations import Observations, Stored, storage_dtype
+from a2c_runtime.observations import Observations, Stored
+from a2c_runtime.spaces import storage_dtype, torch_dtype
 from a2c_runtime.trees import leaves
 
 
@@ -46,7 +47,9 @@ class ObservationBuffer:
     ) -> None:
         self.parts, self.actions, self.shape = observations.parts, actions, shape
         self._place = device, tensor_envs
-        self.buffers = [Buffer((*shape, *p.space.shape), storage_dtype(p.space), *self._place) for p in self.parts]
+        self.buffers = [
+            Buffer((*shape, *space.shape), torch_dtype(storage_dtype(space)), *self._place) for _, space in self.parts
+        ]
         self._targets = [(part, buffer.array) for part, buffer in zip(self.parts, self.buffers, strict=True)]
         self._mask_is_observed = any(part.path[:1] == ("action_mask",) for part in self.parts)
         self.mask: Buffer | None = None  # made when the env first gives one
@@ -117,6 +120,10 @@ class ObservationBuffer:
 
 def _flat(mask: Any) -> np.ndarray:
     return np.concatenate([np.ravel(piece) for piece in leaves(mask)])
+
+
+def all_finite(array: np.ndarray) -> bool:
+    return 0 not in np.isfinite(array).tobytes()  # several times quicker than all() on a small array
 
 
 def to_numpy(array: Any) -> np.ndarray:

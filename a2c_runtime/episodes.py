@@ -81,7 +81,7 @@ class Episodes:
         self._pending.clear()
         steps, num_envs = rewards.shape
         # Env by env, the steps fall into runs that stop at an episode's end or at the last row.
-        ends = np.flatnonzero((ended & valid).T)
+        ends = np.flatnonzero((ended & (valid != 0)).T)
         starts = np.zeros(steps * num_envs + 1, bool)
         starts[ends + 1] = starts[::steps] = True
         first = np.flatnonzero(starts[:-1])

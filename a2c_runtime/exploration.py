@@ -1,5 +1,7 @@
 """The noise that turns a policy into sampled actions, drawn ahead for a whole rollout."""
 
+from typing import Any
+
 import torch
 
 from a2c_runtime.actions import Actions
@@ -19,7 +21,9 @@ class Exploration:
         self.actions, self.generator = actions, generator
         self.noise = torch.zeros(*shape, actions.output_size, device=device)
         self._ahead = self.noise.new_zeros(max(1, NUMBERS_AT_ONCE // self.noise.numel()), *self.noise.shape)
-        self._unused: list[torch.Tensor] = []
+        self._unused: list[Any] = []
+        # NumPy copies a small array in a fraction of torch's time.
+        self._target, self._draws = (x.numpy() if x.is_cpu else x for x in (self.noise, self._ahead))
         self._kept = None
         if correlation:
             continuous = [not options for count, options in actions.heads for _ in range(count * max(options, 1))]
@@ -35,5 +39,5 @@ class Exploration:
                 last = self.noise[-1]
                 for row in self._ahead.mul_((1 - self._kept.square()).sqrt()).flatten(0, 1):
                     last = row.addcmul_(last, self._kept)
-            self._unused = list(reversed(self._ahead.unbind()))
-        self.noise.copy_(self._unused.pop())
+            self._unused = list(self._draws)[::-1]
+        self._target[...] = self._unused.pop()

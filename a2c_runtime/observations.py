@@ -32,12 +32,6 @@ class Features(NamedTuple):
     raw: Any  # the observation nested as the env nests it, with integers as int64
 
 
-def storage_dtype(space: Any) -> torch.dtype:
-    if space.dtype.kind == "f":
-        return torch.float32
-    return torch.uint8 if isinstance(space, spaces.Box) and space.dtype == np.uint8 else torch.int64
-
-
 def image_layout(space: Any) -> tuple[tuple[int, int, int], bool] | None:
     """((C, H, W), whether channels come last) if `space` holds an image or a stack of them."""
     shape = space.shape

@@ -1,7 +1,7 @@
 """T steps of N envs in fixed buffers, whatever the backend, device or autoreset mode."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
 from a2c_runtime.actions import Actions
-from a2c_runtime.buffers import Buffer, ObservationBuffer, to_numpy
+from a2c_runtime.buffers import Buffer, ObservationBuffer, all_finite, to_numpy
 from a2c_runtime.capture.captured import Captured
 from a2c_runtime.capture.cuda_runner import graphed
 from a2c_runtime.capture.recording import NotCapturable
@@ -20,8 +20,11 @@ from a2c_runtime.envs import Envs
 from a2c_runtime.episodes import Episodes
 from a2c_runtime.errors import UserError
 from a2c_runtime.exploration import Exploration
+from a2c_runtime.info_log import InfoLog
 from a2c_runtime.machine import memory_bytes
-from a2c_runtime.observations import Observations, Stored, storage_dtype
+from a2c_runtime.native_rollout import NativeRollout
+from a2c_runtime.observations import Observations, Stored
+from a2c_runtime.spaces import storage_dtype
 from a2c_runtime.trees import with_leaves
 
 Act = Callable[[Stored, Tensor], tuple[Tensor, tuple[Tensor, ...]]]
@@ -87,6 +90,7 @@ class Rollout:
         self.outcomes = Outcomes(*(b.tensor for b in (self.rewards, self.terminated, self.truncated, self.valid)))
         self.all_actions, self.actions = self.taken.tensor.flatten(0, 1), self.taken.tensor[:steps].flatten(0, 1)
         self.episodes = Episodes(count)
+        self._info_log = InfoLog(log_info, self.episodes, name, self.same_step)
         self.collecting, self._uploads = False, self.rewards.host is not None
         self._floats = [buffer.array for buffer in self.seen.buffers if buffer.tensor.is_floating_point()]
         self._acted: Any = None
@@ -94,16 +98,21 @@ class Rollout:
         self._replay: tuple[int, Callable[[], None]] | None = None  # with the version of `act` that it is for
         self._make_views()
         self._begin_episodes(first_obs, info)
+        self._native = NativeRollout(self) if self.native and device.type == "cpu" and not whole_episodes else None
 
     def collect(self, act: Act) -> None:
         """Take T steps, each with the actions that `act(observations, noise)` gives."""
-        self._begin()
-        if self._replay and isinstance(act, Captured) and act.version() == self._replay[0]:
-            self._replay[1]()
-        else:
-            self._take_steps(lambda t: act(*self._inputs[t]))
-            self._replay = self._as_replay(act) if isinstance(act, Captured) else None
-        self._end()
+        self.collecting = True
+        self.exploration.draw()
+        if not (self._native and self._native.collect(act)):
+            self._begin()
+            if self._replay and isinstance(act, Captured) and act.version() == self._replay[0]:
+                self._replay[1]()
+            else:
+                self._take_steps(lambda t: act(*self._inputs[t]))
+                self._replay = self._as_replay(act) if isinstance(act, Captured) else None
+            self._end()
+        self.collecting = False
 
     def _as_replay(self, act: Captured) -> tuple[int, Callable[[], None]] | None:
         """Once every step has had its call, later rollouts can skip the look-ups."""
@@ -119,30 +128,12 @@ class Rollout:
             return acted
 
         take_steps = partial(self._take_steps, replay_act)
-        if self.native and not self.whole_episodes and not self.seen.mask:
-            if self.device.type == "cpu":
-                return version, self._native_steps(calls)
-            if self.on_gpu:
-                with suppress(NotCapturable):
-                    return version, graphed(take_steps)
+        if self.native and self.on_gpu and not self.whole_episodes and not self.seen.mask:
+            with suppress(NotCapturable):
+                return version, graphed(take_steps)
         return version, take_steps
 
-    def _native_steps(self, calls: list[Callable[[], None]]) -> Callable[[], None]:
-        """`_take_steps` for envs that have one array of observations and no info, and take under a microsecond."""
-        targets = self.taken, self.rewards, self.terminated, self.truncated
-        rows = list(zip(calls, self.seen.buffers[0].array[1:], *(buffer.array for buffer in targets), strict=False))
-        step, sent, action = self.envs.step, self._sent, self._taken
-
-        def take_steps() -> None:
-            for call, obs, taken, rewards, terminated, truncated in rows:
-                call()
-                taken[...] = action
-                obs[...], rewards[...], terminated[...], truncated[...], _ = step(sent)
-
-        return take_steps
-
     def _begin(self) -> None:
-        self.collecting = True
         if self.whole_episodes and not self.live[-1].any():
             self.episodes.abandon_unfinished()
             self._begin_episodes(*self.envs.reset())
@@ -150,7 +141,6 @@ class Rollout:
         self.live[0] = self.live[-1]
         for buffer in self.seen.all() if self._uploads else ():
             buffer.upload(0)
-        self.exploration.draw()
 
     def _take_steps(self, act_at: Callable[[int], Any]) -> None:
         step, write, taken = self.envs.step, self.seen.write, self.taken.array
@@ -185,7 +175,6 @@ class Rollout:
                 buffer.upload()
             for buffer in self.seen.buffers if self.same_step else ():
                 buffer.upload(slice(self.num_steps + 1, None))
-        self.collecting = False
 
     def check_finite(self, start: int, stop: int) -> None:
         """Raise if steps start to stop met a NaN or an infinity."""
@@ -194,9 +183,8 @@ class Rollout:
         self._refuse_non_finite("reward", self.rewards.array[start:stop])
 
     def _refuse_non_finite(self, what: str, rows: Any) -> None:
-        finite = np.isfinite(rows if self.tensor_device is None else to_numpy(rows))
-        if 0 in finite.tobytes():  # several times quicker than all() on a small array
-            raise UserError(f"{self.name} (env {np.argwhere(~finite)[0][1]}) gave a NaN or infinite {what}")
+        if not all_finite(rows := rows if self.tensor_device is None else to_numpy(rows)):
+            raise UserError(f"{self.name} (env {np.argwhere(~np.isfinite(rows))[0][1]}) gave a NaN or infinite {what}")
 
     def _make_views(self) -> None:
         self._inputs = [(self.seen.stored(t), self.noise[t]) for t in range(self.num_steps)]
@@ -228,7 +216,7 @@ class Rollout:
             if self.same_step:
                 self._keep_next_observations(t, obs, info)
             if self.log_info:
-                self._note_info(to_numpy(self.live[t]), to_numpy(ended), info)
+                self._info_log.note(to_numpy(self.live[t]), to_numpy(ended), info)
         if not self.native and self.tensor_device is None and self.heads.log_stds:
             self.check_finite(t, t + 1)  # now, or a NaN observation would come back as a NaN action
         for buffer in self.seen.all() if self._uploads else ():
@@ -255,23 +243,6 @@ class Rollout:
                 value = part.pick(final)[index] if isinstance(final, dict | tuple) else part.pick(final[index])
                 buffer.array[row, index] = value if isinstance(value, Tensor) else np.reshape(value, part.space.shape)
 
-    def _note_info(self, live: np.ndarray, ended: np.ndarray, info: dict[str, Any]) -> None:
-        sources = (
-            [(info, live & ~ended), (info.get("final_info", {}), live & ended)] if self.same_step else [(info, live)]
-        )
-        for source, counted in sources:
-            for key in self.log_info:
-                if key in source:
-                    try:
-                        values = to_numpy(source[key]).astype(float).reshape(len(live))
-                    except (TypeError, ValueError) as error:
-                        raise UserError(
-                            f"--log-info {key}: {self.name} does not give one number under that key"
-                        ) from error
-                    given = counted & to_numpy(source.get(f"_{key}", True))
-                    for name, rows in (f"info/{key}", given), (f"info/{key}_at_end", given & ended):
-                        self.episodes.note(name, values[rows].sum(), int(rows.sum()))
-
 
 def autoreset_mode(envs: VectorEnv) -> AutoresetMode:
     # The attribute comes first: Gymnasium's vector envs can share one metadata dict.
@@ -296,20 +267,3 @@ def refuse_oversized(rows: int, num_envs: int, bytes_per_step: int, device: torc
             f"a rollout of {num_envs:,} envs by {rows - 1:,} steps needs {needed / 2**30:,.1f} GiB and "
             f"{free / 2**30:,.1f} GiB are free: lower --num-envs or --num-steps"
         )
-
-
-class Minibatches:
-    """Each iteration deals the rows of a batch anew into `count` tensors of indices, which keep their memory."""
-
-    def __init__(self, rollout: Rollout, count: int) -> None:
-        rows = rollout.num_steps * rollout.num_envs
-        if count > rows:
-            raise UserError(f"--num-minibatches {count} is more than the {rows} steps of a rollout: lower it")
-        self.order, self.generator = torch.arange(rows, device=rollout.device), rollout.generator
-        self.parts = self.order.tensor_split(count)
-
-    def __iter__(self) -> Iterator[Tensor | None]:
-        if len(self.parts) == 1:
-            return iter([None])  # the whole batch, as it lies
-        torch.randperm(len(self.order), generator=self.generator, out=self.order)
-        return iter(self.parts)

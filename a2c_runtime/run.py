@@ -10,18 +10,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor
 
 from a2c_runtime import machine, run_state
+from a2c_runtime.buffers import all_finite
 from a2c_runtime.capture import Capturer
 from a2c_runtime.checkpoint import CHECKPOINT, read_checkpoint
 from a2c_runtime.devices import choose_device, choose_runner, derived_seed, seed_everything, torch_settings
 from a2c_runtime.envs import EnvConfig, Envs, make_envs
 from a2c_runtime.errors import UserError
 from a2c_runtime.logs import COUNTERS
+from a2c_runtime.minibatches import Minibatches
 from a2c_runtime.observations import image_layout
 from a2c_runtime.optimizer import Optimizer
 from a2c_runtime.policy import Policy
@@ -29,7 +30,7 @@ from a2c_runtime.progress import Progress
 from a2c_runtime.ranks import Ranks
 from a2c_runtime.records import Records
 from a2c_runtime.resolve import resolve
-from a2c_runtime.rollout import Minibatches, Rollout, refuse_oversized
+from a2c_runtime.rollout import Rollout, refuse_oversized
 from a2c_runtime.run_envs import EnvSource, env_config, ready_envs
 from a2c_runtime.settings import RunArgs
 from a2c_runtime.signals import Interrupted, Signals
@@ -125,7 +126,8 @@ class Run:
             run_state.initialise_from(self, read_checkpoint(args.init_from))
         self.ranks.copy_from_first(agent)
         self.steps = torch.tensor(float(self.step), dtype=torch.float64, device=self.device)
-        self._weights = optimizer.weights.numpy() if optimizer.weights.is_cpu else None
+        # On a CPU, NumPy's views of these cost a fraction as much to use at each update.
+        self._steps, self._weights = (x.numpy() if x.is_cpu else None for x in (self.steps, optimizer.weights))
         self._batch = self.rollout.num_steps * self.rollout.num_envs * self.ranks.size
         # Idle torch threads spin, so they are only for large work that runs eagerly.
         large = self.capture.runner == "eager" and self._batch * len(optimizer.weights) > 3e7
@@ -156,7 +158,10 @@ class Run:
             self._started = (self._started or 0.0) + self.capture.seconds
             self._progress.due += self.capture.seconds
         self.update += 1
-        self.steps += valid_steps
+        if self._steps is None:
+            self.steps += valid_steps
+        else:
+            self._steps[()] = self._steps.item() + valid_steps.item()
         self._most_steps += self._batch
         self._metrics = metrics
         due = min(self._next_log, self._next_eval, self.args.total_timesteps)
@@ -189,7 +194,7 @@ class Run:
         return self._policy
 
     def check_weights(self) -> None:
-        if not (self.optimizer.weights.isfinite() if self._weights is None else np.isfinite(self._weights)).all():
+        if not (self.optimizer.weights.isfinite().all() if self._weights is None else all_finite(self._weights)):
             self._settled = self.rollout.collecting = False
             self.rollout.check_finite(0, self.rollout.num_steps)
             kept = f". {Path(self.args.run_dir or '', CHECKPOINT)} holds the last good ones" if self._started else ""
@@ -243,7 +248,7 @@ class Run:
             self.say("preset: " + ", ".join(f"{name}={value}" for name, value in self._preset.items()))
 
     def _attend(self, due: float) -> None:
-        self.step = self._most_steps = int(self.steps)
+        self.step = self._most_steps = int(self.steps.item())
         self.check_weights()
         self._settled, records = True, self._records
         wish = "callback" if self._callback and self._callback(self) else ""

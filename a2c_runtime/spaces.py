@@ -62,6 +62,13 @@ def choices(space: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.ravel(space.start).astype(np.int64), np.ravel(count).astype(np.int64)
 
 
+def storage_dtype(space: Any) -> np.dtype:
+    """What a rollout keeps these observations as."""
+    if space.dtype.kind == "f":
+        return np.dtype(np.float32)
+    return np.dtype(np.uint8 if isinstance(space, spaces.Box) and space.dtype == np.uint8 else np.int64)
+
+
 def torch_dtype(dtype: Any) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype)).dtype
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from a2c_runtime.actions import Choices
 from a2c_runtime.errors import UserError
-from a2c_runtime.observations import Stored, storage_dtype
+from a2c_runtime.observations import Stored
 from a2c_runtime.policy import greedy_action, state_value
-from a2c_runtime.spaces import Part, torch_dtype
+from a2c_runtime.spaces import Part, storage_dtype, torch_dtype
 
 
 class Input(NamedTuple):
@@ -36,7 +36,7 @@ class Graph(nn.Module):
 
     def stored(self, batches: tuple[Tensor, ...], mask: Tensor | None = None) -> Stored:
         parts = tuple(
-            batch.reshape(-1, *part.space.shape).to(storage_dtype(part.space))
+            batch.reshape(-1, *part.space.shape).to(torch_dtype(storage_dtype(part.space)))
             for part, batch in zip(self.parts, batches, strict=False)
         )
         if self.agent.actions.mask_size and (observed := self.observed_mask()):

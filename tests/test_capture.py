@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import nn
 
-from a2c_runtime.capture import Capturer, cache
+from a2c_runtime.capture import Capturer, cache, workers
 from a2c_runtime.machine import cache_dir
 
 SCALE = 2.0
@@ -247,7 +247,7 @@ def test_a_replay_that_disagrees_is_not_used(capture, monkeypatch):
     assert "disagrees" in capture.said[0]
 
 
-@pytest.mark.parametrize("rows", [700, 2048, 9001])
+@pytest.mark.parametrize("rows", [33, 700, 2048, 9001])
 def test_tiles_give_the_whole_result_with_the_same_bits_on_any_thread_count(rows):
     x, weight = torch.randn(rows, 8), torch.randn(8, 8)
     results, said = [], []
@@ -271,13 +271,58 @@ def test_a_batch_statistic_is_not_computed_by_tile(capture, tiles, function):
 
 
 @cpu_only
-def test_a_batch_statistic_that_only_matters_later_is_found_at_the_next_audit(capture):
-    captured, x = capture(lambda x: x - x.mean(0), tiles="concat"), torch.zeros(2000, 1)
+@pytest.mark.parametrize("tiles", ["concat", "sum"])
+def test_a_batch_statistic_is_found_before_it_matters(capture, tiles):
+    def centred(x):
+        squares = (x - x.mean(0)).square()
+        return squares.sum() if tiles == "sum" else squares
+
+    captured, x = capture(centred, tiles=tiles), torch.zeros(2000, 1)
     captured(x)
     x[:512] = 1
+    torch.testing.assert_close(captured(x), centred(x), rtol=1e-4, atol=0)
+
+
+@cpu_only
+def test_rows_that_only_affect_each_other_later_are_found_at_the_next_audit(capture):
+    captured, x = capture(lambda x: x.flip(0), tiles="concat"), torch.zeros(2000, 1)
+    captured(x)
+    x[:100] = 1
     for _ in range(10):
         capture.next_update()
-    torch.testing.assert_close(captured(x), x - 0.256)
+    assert torch.equal(captured(x), x.flip(0))
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+def test_no_tile_is_lost_or_repeated_as_helpers_wake_and_sleep(threads, monkeypatch):
+    monkeypatch.setattr(workers, "PATIENCE", 20)
+    monkeypatch.setattr(workers, "SOON", 1.0)
+    capture = Capturer("onnx", threads)
+    batches = [torch.zeros(rows, 64) for rows in (40, 9000, 700)]
+    total = capture(lambda x: x.sum(0), tiles="sum")
+    for value in range(1500):
+        x = batches[value % 3].fill_(value % 7)
+        assert total(x).tolist() == [len(x) * (value % 7)] * 64
+    capture.workers.close()
+
+
+def test_a_long_lived_argument_keeps_nothing_of_the_calls_that_it_was_in(capture):
+    captured, kept = capture(lambda a, b: a + b), torch.ones(2)
+    for _ in range(50):
+        captured(kept, torch.ones(2))
+    assert weakref.getweakrefcount(kept) == 0
+
+
+@cpu_only
+def test_an_index_that_leaves_its_range_is_an_error(capture):
+    captured, table, rows = capture(lambda table, rows: table[rows]), torch.arange(6.0).view(3, 2), torch.tensor([2, 0])
+    captured(table, rows)
+    for index in (3, -4, 2**40):
+        rows[1] = index
+        with pytest.raises(IndexError):
+            captured(table, rows)
+    rows[1] = -2
+    assert captured(table, rows).tolist() == [[4, 5], [2, 3]] and capture.said == []
 
 
 def triple(x):

@@ -23,7 +23,7 @@ def compiled(function, *arguments):
     return outputs, expected
 
 
-sizes = st.sampled_from([1, 2, 3, 7, 8, 9, 16, 17, 31, 64, 65, 83, 128, 150])
+sizes = st.sampled_from([1, 2, 3, 7, 8, 9, 16, 17, 31, 48, 64, 65, 83, 128, 150])
 quick = settings(max_examples=20, deadline=None, derandomize=True, database=None)
 
 
@@ -57,6 +57,17 @@ def test_reductions_and_rearrangements(a, b, c, axis, dtype):
 
     torch.manual_seed(0)
     torch.testing.assert_close(*compiled(function, (9 * torch.randn(a, b, c)).round().to(dtype)), rtol=0, atol=0)
+
+
+@quick
+@given(sizes, st.integers(1, 5), sizes, st.integers(0, 2), st.sampled_from([torch.float32, torch.int64, torch.bool]))
+def test_gathering(a, b, count, axis, dtype):
+    def function(x, picks):
+        return x.index_select(axis, picks), x.transpose(0, axis)[torch.stack([picks, -1 - picks])]
+
+    torch.manual_seed(0)
+    x = torch.randint(-1, 3, (a, b, 20)).to(dtype)
+    torch.testing.assert_close(*compiled(function, x, torch.randint(x.shape[axis], (count,))), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("function", [torch.exp, torch.tanh, torch.sigmoid])

@@ -14,7 +14,11 @@ def warnings(capsys):
 
 @pytest.mark.parametrize("changed_env", [{}, {"max_episode_steps": 300}], ids=["known goal", "no known goal"])
 def test_a_collapsed_policy_is_reported_once_with_the_flag_to_try(changed_env, capsys):
-    train(**CARTPOLE | {"learning_rate": 1.0, "critic_learning_rate": 3e-3} | changed_env)
+    def always_push_left(run):
+        if run.update == 5:
+            run.agent.network.actor[-1].bias.detach()[0] = 50
+
+    train(None, always_push_left, **CARTPOLE | changed_env)
     (warning,) = warnings(capsys)
     assert "entropy has collapsed" in warning and "--ent-coef" in warning
 

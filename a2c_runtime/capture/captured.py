@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from a2c_runtime.capture.recording import NotCapturable, Program, Recording, record
-from a2c_runtime.capture.tiles import Tiling, Workers, bind_tiles, tile_bounds
+from a2c_runtime.capture.tiles import Tiling, bind_tiles, spreads_a_summary, tile_bounds
 from a2c_runtime.capture.watch import Watch, change_test
-from a2c_runtime.trees import leaves, map_leaves, with_leaves
+from a2c_runtime.capture.workers import Workers
+from a2c_runtime.trees import leaves, map_leaves
 
 Result = TypeVar("Result")
 
@@ -91,8 +92,12 @@ class _Plan:
     graphs: dict[int | None, _Graph]  # by rows in a tile, or None for the whole
     result: Any
     bounds: list[tuple[int, int]] = field(default_factory=list)
-    calls: dict[tuple[int, ...], Callable[[], None]] = field(default_factory=dict)
+    calls: dict[int, tuple[Callable[[], None], list[weakref.ref]]] = field(default_factory=dict)
     doubted: bool = False  # then it is recorded again before its next use
+
+    def bind(self, arguments: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
+        """The call for one tile, or for the whole."""
+        return self.graphs[len(arguments[0]) if self.bounds else None].bind(arguments, outputs)
 
 
 class Captured:
@@ -103,32 +108,39 @@ class Captured:
         self._version, self._changed = 0, change_test([])
         self._weights = sum(w.numel() for m in context if isinstance(m, torch.nn.Module) for w in m.parameters())
         self._plans: dict[str, _Plan] = {}
-        self._ready: dict[tuple[int, ...], tuple[Callable[[], None], Any]] = {}
+        self._ready: dict[int, tuple[Callable[[], None], Any]] = {}
         self._eager_results: dict[str, Any] = {}
         self._changes = 0
 
     def __call__(self, *arguments: Any) -> Any:
         if self._changed():
             self._start_over()
-        ready = self._ready.get(tuple(map(id, leaves(arguments))))
-        if ready is None:
-            if self.eager:
-                return self._call_eagerly(arguments)
-            started = time.perf_counter()
-            try:
-                ready = self._prepare(arguments)
-            except NotCapturable as reason:
-                self.owner.say(f"{self.name} runs eagerly: {reason}")
-                self.eager = True
-                self._start_over()
-                return self._call_eagerly(arguments)
-            self.owner.seconds += time.perf_counter() - started
+        ready = self._ready.get(_key(arguments))
+        if ready is None and (ready := self._attempt(self._prepare, arguments)) is None:
+            return self._call_eagerly(arguments)
         ready[0]()
         return ready[1]
 
+    def in_tiles(self, arguments: tuple, outputs: Any) -> list[tuple[slice, Callable[[], None]]] | None:
+        """For a function tiled by "concat": each tile's rows and bare replay, which writes to those rows of `outputs`.
+
+        None unless it is captured, and gives results like `outputs`. It holds for as long as `version` is the same.
+        """
+
+        def bind(arguments: tuple) -> Any:
+            plan = self._plan_for(arguments)
+            if _signature(plan.result) != _signature(outputs):
+                return None
+            tiles = [slice(*span) for span in plan.bounds] or [slice(None)]
+            parts = [[[x[rows] for x in leaves(tree)] for tree in (arguments, outputs)] for rows in tiles]
+            return [(rows, plan.bind(*part)) for rows, part in zip(tiles, parts, strict=True)]
+
+        self.version()
+        return self._attempt(bind, arguments)
+
     def bound(self, *arguments: Any) -> Callable[[], None] | None:
         """The bare replay of an earlier call with these arguments. It holds for as long as `version` is the same."""
-        return self._ready.get(tuple(map(id, leaves(arguments))), (None,))[0]
+        return self._ready.get(_key(arguments), (None,))[0]
 
     def version(self) -> int:
         if self._changed():
@@ -140,6 +152,21 @@ class Captured:
         for plan in self._plans.values():
             plan.doubted = True
 
+    def _attempt(self, prepare: Callable[[tuple], Any], arguments: tuple) -> Any:
+        """None if the function has to run eagerly."""
+        if self.eager:
+            return None
+        started = time.perf_counter()
+        try:
+            return prepare(arguments)
+        except NotCapturable as reason:
+            self.owner.say(f"{self.name} runs eagerly: {reason}")
+            self.eager = True
+            self._start_over()
+            return None
+        finally:
+            self.owner.seconds += time.perf_counter() - started
+
     def _start_over(self) -> None:
         self._changes += 1
         self._plans, self._changed = {}, change_test([])
@@ -150,35 +177,42 @@ class Captured:
         result = self.function(*arguments)
         if not all(isinstance(leaf, Tensor) for leaf in leaves(result)):
             return result
-        fresh = [leaf.detach().clone(memory_format=torch.contiguous_format) for leaf in leaves(result)]
-        kept = self._eager_results.setdefault(_signature(result), with_leaves(result, fresh))
+        signature = _signature(result)
+        if signature not in self._eager_results:
+            self._eager_results[signature] = map_leaves(lambda y: y.new_empty(y.shape), result)
+        kept, fresh = self._eager_results[signature], [leaf.detach() for leaf in leaves(result)]
+        if _share_memory(fresh, leaves(kept)):  # it was given its last result, and returns a view of that
+            fresh = [leaf.clone() for leaf in fresh]
         for target, source in zip(leaves(kept), fresh, strict=True):
             target.copy_(source)
         return kept
 
     def _prepare(self, arguments: tuple) -> tuple[Callable[[], None], Any]:
-        tensors = leaves(arguments)
-        if not all(isinstance(tensor, Tensor) for tensor in tensors):
-            raise NotCapturable("an argument is not a tensor, or a tuple or dict of them")
-        signature, key = _signature(arguments), tuple(map(id, tensors))
-        if self._changes > 3 + self.owner.updates // 100:
-            raise NotCapturable("a Python value that it reads keeps changing; keep that in a tensor")
-        if signature not in self._plans or not self._still_holds(self._plans[signature], arguments):
-            self._plans[signature] = self._plan(arguments)
-            self._changed = change_test(graph.watch for plan in self._plans.values() for graph in plan.graphs.values())
-        plan = self._plans[signature]
+        plan, tensors, key = self._plan_for(arguments), leaves(arguments), _key(arguments)
         if key not in plan.calls:
-            plan.calls[key] = self._bind(plan, [tensor.detach() for tensor in tensors])
-            for tensor in tensors:  # an id means nothing once its tensor is gone
-                weakref.finalize(tensor, _forget, weakref.ref(self), signature, key).atexit = False
-        self._ready[key] = plan.calls[key], plan.result
+            # An id means nothing once its tensor is gone. These references go with the binding.
+            forget = partial(_forget, weakref.ref(self), _signature(arguments), key)
+            call = self._bind(plan, [tensor.detach() for tensor in tensors])
+            plan.calls[key] = call, [weakref.ref(tensor, forget) for tensor in tensors]
+        self._ready[key] = plan.calls[key][0], plan.result
         return self._ready[key]
 
+    def _plan_for(self, arguments: tuple) -> _Plan:
+        if not all(isinstance(tensor, Tensor) for tensor in leaves(arguments)):
+            raise NotCapturable("an argument is not a tensor, or a tuple or dict of them")
+        if self._changes > 3 + self.owner.updates // 100:
+            raise NotCapturable("a Python value that it reads keeps changing; keep that in a tensor")
+        signature = _signature(arguments)
+        if signature not in self._plans or not self._still_holds(self._plans[signature], arguments):
+            self._plans[signature] = self._plan(arguments)
+            self._ready = {}
+            self._changed = change_test(graph.watch for plan in self._plans.values() for graph in plan.graphs.values())
+        return self._plans[signature]
+
     def _bind(self, plan: _Plan, tensors: list[Tensor]) -> Callable[[], None]:
-        if None in plan.graphs or not self.tiles:
-            return plan.graphs[None].bind(tensors, leaves(plan.result))
-        bind = lambda tile, outputs: plan.graphs[len(tile[0])].bind(tile, outputs)  # noqa: E731
-        return bind_tiles(bind, self.tiles, plan.bounds, tensors, leaves(plan.result), self.owner.workers)
+        if not plan.bounds or not self.tiles:
+            return plan.bind(tensors, leaves(plan.result))
+        return bind_tiles(plan.bind, self.tiles, plan.bounds, tensors, leaves(plan.result), self.owner.workers)
 
     def _plan(self, arguments: tuple) -> _Plan:
         rows = len(leaves(arguments)[0]) if self.tiles else 0
@@ -188,7 +222,9 @@ class Captured:
             graphs: dict[int | None, _Graph] = {size: self._build(_rows(arguments, 0, size)) for size in sorted(sizes)}
             graph = graphs[max(sizes)]
             addable = self.tiles == "concat" or len({y.dtype for y in leaves(graph.returned)}) == 1
-            if addable and not graph.program.written and self._rows_are_independent(arguments, bounds):
+            longer = record(self.function, _rows(arguments, 0, bounds[1][1])).program
+            separable = not graph.program.written and not spreads_a_summary(graph.program, longer)
+            if addable and separable and self._rows_are_independent(arguments, bounds):
                 shape = (lambda y: (rows, *y.shape[1:])) if self.tiles == "concat" else (lambda y: y.shape)
                 return _Plan(graphs, map_leaves(lambda y: y.new_empty(shape(y)), graph.returned), bounds)
             self.owner.say(f"{self.name} runs on the whole batch: in tiles it would give other results")
@@ -233,7 +269,15 @@ class Captured:
         return not plan.bounds or self._rows_are_independent(arguments, plan.bounds)
 
 
-def _forget(reference: "weakref.ref[Captured]", signature: str, key: tuple[int, ...]) -> None:
+def _key(arguments: tuple) -> int:
+    """Which tensors these are. A tensor's hash is its id, and a tuple's is worked out without Python."""
+    try:
+        return hash(arguments)
+    except TypeError:
+        return hash(tuple(map(id, leaves(arguments))))
+
+
+def _forget(reference: "weakref.ref[Captured]", signature: str, key: int, _: Any) -> None:
     if captured := reference():
         captured._ready.pop(key, None)
         if plan := captured._plans.get(signature):

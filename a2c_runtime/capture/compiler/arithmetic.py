@@ -65,38 +65,48 @@ def of_floats(name: str, code: Code, *operands: Vector) -> Vector:
     return code.intrinsic(name, *operands)
 
 
-def _exp_parts(code: Code, x: Vector, scale: float) -> tuple[Vector, Vector]:
-    """(2^n, e^r - 1) where scale * x = n ln 2 + r. The C library's exp takes one number at a time."""
-    if x.dtype != "float32":
-        raise Unsupported("tanh of float64")
-    number, fma = partial(code.constant, like=x), partial(code.intrinsic, "fmuladd")
+def _power_of_two(code: Code, x: Vector, scale: float, halved: bool = False) -> tuple[Vector, Vector]:
+    """(n, 2^n or half of it), where n is the whole number nearest to scale * x / ln 2."""
     # Adding 1.5 * 2^23 rounds to a whole number in the lowest bits, and the 127 is the exponent's bias.
-    magic = number(1.5 * 2**23 + 127)
-    shifted = fma(x, number(scale / math.log(2)), magic)
-    n, bits = binary("sub", code, shifted, magic), x._replace(dtype="int32")
+    magic = code.constant(1.5 * 2**23 + 127 - halved, x)
+    shifted = code.intrinsic("fmuladd", x, code.constant(scale / math.log(2), x), magic)
+    bits = x._replace(dtype="int32")
     bits = bits._replace(name=code.emit(f"bitcast {shifted} to {bits.type}"))
     power = x._replace(name=code.emit(f"bitcast {binary('shl', code, bits, code.constant(23, bits))} to {x.type}"))
-    coarse = 355 / 512  # few enough digits of ln 2 that n times it is exact
-    rest = fma(n, number((coarse - math.log(2)) / scale), fma(n, number(-coarse / scale), x))
-    series = number(scale**6 / math.factorial(6))
-    for order in range(5, 0, -1):
-        series = fma(series, rest, number(scale**order / math.factorial(order)))
-    return power, binary("mul", code, series, rest)
+    return binary("sub", code, shifted, magic), power
 
 
 def exp(code: Code, x: Vector) -> Vector:
-    """Gives 0 below -87.7 and infinity above 88.4, each within a factor of 2 of where float32 would."""
+    """Gives 0 below -87.7 and infinity above 88.4, each within a factor of 2 of where float32 would.
+
+    The C library's exp takes one number at a time.
+    """
     if x.dtype != "float32":
         return of_floats("exp", code, x)
-    power, fraction = _exp_parts(code, clip(code, x, code.constant(-88, x), code.constant(88.7, x)), 1)
-    return binary("mul", code, power, binary("add", code, fraction, code.constant(1, x)))
+    number, fma = partial(code.constant, like=x), partial(code.intrinsic, "fmuladd")
+    x = clip(code, x, number(-88), number(88.7))
+    n, power = _power_of_two(code, x, 1)
+    coarse = 355 / 512  # few enough digits of ln 2 that n times it is exact
+    rest = fma(n, number(coarse - math.log(2)), fma(n, number(-coarse), x))
+    series = number(1 / math.factorial(6))
+    for order in range(5, -1, -1):
+        series = fma(series, rest, number(1 / math.factorial(order)))
+    return binary("mul", code, power, series)
 
 
 def tanh(code: Code, x: Vector) -> Vector:
-    """m / (m + 2) with m = e^2x - 1, which stays exact near 0."""
-    power, fraction = _exp_parts(code, clip(code, x, code.constant(-10, x), code.constant(10, x)), 2)
-    m = code.intrinsic("fmuladd", power, fraction, binary("sub", code, power, code.constant(1, x)))
-    return binary("div", code, m, binary("add", code, m, code.constant(2, x)))
+    """With x = n ln 2 / 2 + t and tanh t = q / p, it is m / (m + p - q), where m = (2^n - 1) (p + q) / 2 + q."""
+    if x.dtype != "float32":
+        raise Unsupported("tanh of float64")
+    number, fma = partial(code.constant, like=x), partial(code.intrinsic, "fmuladd")
+    add, subtract, multiply = (partial(binary, name, code) for name in ("add", "sub", "mul"))
+    x = clip(code, x, number(-10), number(10))
+    n, half_power = _power_of_two(code, x, 2, halved=True)
+    t = fma(n, number(-math.log(2) / 2), x)
+    square = multiply(t, t)
+    p, q = fma(square, number(6), number(15)), multiply(t, add(square, number(15)))  # Lambert's continued fraction
+    m = fma(subtract(half_power, number(0.5)), add(p, q), q)
+    return binary("div", code, m, add(m, subtract(p, q)))
 
 
 def _negate(code: Code, x: Vector) -> Vector:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from a2c_runtime.capture.compiler.arithmetic import OPERATIONS, compare, where
+from a2c_runtime.capture.compiler.arithmetic import OPERATIONS, cast, compare, where
 from a2c_runtime.capture.compiler.code import Code, Index, Vector, View
 
 SHORTEST_BATCH = 8  # with fewer rows, a product runs along its inner dimension instead
@@ -131,25 +131,49 @@ def argmax(code: Code, x: Expression, axis: int) -> View:
     return result
 
 
+def gather(code: Code, x: View, indices: View, axis: int, fault: View) -> View:
+    """The slices of `x` along `axis` at `indices`. One that is out of range is not read, and sets `fault`."""
+    code.statement += 1
+    result = code.allocate([indices.shape[0] if n == axis else size for n, size in enumerate(x.shape)], x.dtype)
+    others = [n for n in range(len(x.shape)) if n != axis]
+    along, failed = best_axis(code, [x], others), code.keep(Vector("zeroinitializer", 1, "bool"))
+    for position in code.loop(indices.shape[0]):
+        index = cast("int64", code, code.load(indices, {0: position}, 0, 1))
+        zero, size = code.constant(0, index), code.constant(x.shape[axis], index)
+        index = where(code, compare("lt", code, index, zero), OPERATIONS["Add"](code, index, size), index)
+        outside = OPERATIONS["Or"](code, compare("lt", code, index, zero), compare("ge", code, index, size))
+        code.set(failed, OPERATIONS["Or"](code, code.get(failed), outside))
+        source = code.emit(f"extractelement {where(code, outside, zero, index)}, i32 0")
+        for at, lanes in _positions(code, x.shape, others, along):
+            code.store(result, {**at, axis: position}, along, code.load(x, {**at, axis: source}, along, lanes))
+    code.store(fault, {}, 0, OPERATIONS["Or"](code, code.load(fault, {}, 0, 1), code.get(failed)))
+    return result
+
+
 def product_along_rows(code: Code, a: View, b: View, bias: Expression | None) -> View:
     """a @ b + bias with a's rows in the lanes. Weights are read one by one, so they need no repacking."""
     code.statement += 1
     (rows, inner), columns = a.shape, b.shape[1]
     result = code.allocate((rows, columns), a.dtype, 0)
     block, registers = (64, 24) if code.lanes == 16 else (16, 12)
-    for row, lanes in code.blocks(rows, block):
-        for first, count in code.blocks(columns, min(16, registers // math.ceil(lanes / code.lanes))):
-            places: list[dict[int, Index]] = [{0: row, 1: code.plus(first, n)} for n in range(count)]
-            zero = Vector("zeroinitializer", lanes, a.dtype)
-            totals = [code.keep(zero if bias is None else evaluate(code, bias, at, 0, lanes)) for at in places]
+    for row, height in code.blocks(rows, block):
+        # A register each: LLVM takes a vector of three registers' width apart into scalars.
+        parts = [(code.plus(row, n), min(code.lanes, height - n)) for n in range(0, height, code.lanes)]
+        for first, count in code.blocks(columns, min(16, registers // len(parts))):
+            sums = []
+            for column in (code.plus(first, n) for n in range(count)):
+                for start, lanes in parts:
+                    at, zero = {0: start, 1: column}, Vector("zeroinitializer", lanes, a.dtype)
+                    sums.append((at, code.keep(zero if bias is None else evaluate(code, bias, at, 0, lanes))))
             for k in code.loop(inner):
-                x = code.load(a, {0: row, 1: k}, 0, lanes)
-                for total, at in zip(totals, places, strict=True):
-                    weight = code.load(b, {0: k, 1: at[1]}, 0, 1)
-                    code.set(
-                        total, code.intrinsic("fmuladd", x, code.shuffle(weight, weight, [0] * lanes), code.get(total))
-                    )
-            for total, at in zip(totals, places, strict=True):
+                xs = [code.load(a, {0: start, 1: k}, 0, lanes) for start, lanes in parts]
+                for n, (at, total) in enumerate(sums):
+                    if n % len(parts) == 0:
+                        weight = code.load(b, {0: k, 1: at[1]}, 0, 1)
+                    x = xs[n % len(parts)]
+                    spread = code.shuffle(weight, weight, [0] * x.lanes)
+                    code.set(total, code.intrinsic("fmuladd", x, spread, code.get(total)))
+            for at, total in sums:
                 code.store(result, at, 0, code.get(total))
     return result
 

@@ -23,6 +23,7 @@ class Lowered(NamedTuple):
     ir: str
     constants: bytes  # kept out of the code, so that runs which differ in coefficients share it
     scratch_bytes: int
+    can_fail: bool  # then an index that is out of range sets the first byte of the constants
 
 
 def lower(model: bytes, written: int, lanes: int) -> Lowered:
@@ -39,7 +40,7 @@ class _Lowering:
         self.types = {info.name: info.type.tensor_type for info in (*graph.input, *graph.value_info, *graph.output)}
         self.literals = {constant.name: numpy_helper.to_array(constant) for constant in graph.initializer}
         self.uses = Counter(name for node in graph.node for name in node.input)
-        self.constants = bytearray()
+        self.constants, self.can_fail = bytearray(8), False
         self.operands = [Buffer("%constants", "uint8", 0)]
         self.values: dict[str, Expression] = {info.name: self._operand(info.name) for info in graph.input}
         self._copies: dict[tuple[str, int], View] = {}
@@ -59,7 +60,7 @@ class _Lowering:
         for value, target in staged:
             write(self.code, value, target)
         ir, scratch_bytes = self.code.module(self.operands)
-        return Lowered(ir, bytes(self.constants), scratch_bytes)
+        return Lowered(ir, bytes(self.constants), scratch_bytes, self.can_fail)
 
     def _private(self, x: Expression) -> View:
         if isinstance(x, View) and x.buffer in self.code.scratch:
@@ -118,6 +119,11 @@ class _Lowering:
                 return [_sliced(x, dict(zip(axes, map(slice, starts, ends, steps), strict=True)))]
             case "Gather" if settings and isinstance(settings[0], int):
                 return [self._reshaped(_sliced(x, {axis: slice(settings[0], settings[0] + 1 or None)}), shape)]
+            case "Gather":
+                indices = in_memory(self.code, self._reshaped(self._value(names[1]), (-1,)))
+                self.can_fail = True
+                fault = View(flag := Buffer("%constants", "bool", 1), flag.elements)
+                return [self._reshaped(loops.gather(self.code, in_memory(self.code, x), indices, axis, fault), shape)]
             case "Split":
                 ends = np.cumsum(settings[0])
                 return [_sliced(x, {axis: slice(end - size, end)}) for size, end in zip(settings[0], ends, strict=True)]
@@ -168,11 +174,15 @@ class _Lowering:
             view = in_memory(self.code, x) if along is None else self._copies[key]
             return rearranged(view, np.transpose) if flipped else view
 
-        weights = math.prod(shape if attributes["transA"] else self._value(names[1]).shape)
+        # A weight's gradient sums over the batch, which is the axis that activations lie along.
+        over_batch = (
+            attributes["transA"] and loops.best_axis(self.code, [*views_in(self._value(names[0]))], (0, 1)) == 0
+        )
+        weights = math.prod(shape if over_batch else self._value(names[1]).shape)
         if (weights > LARGEST_MATRIX and min(shape) > 1) or (attributes["alpha"], attributes["beta"]) != (1, 1):
             raise Unsupported("a large or scaled product")
         bias = self._broadcast(names[2], shape) if names[2:] else None
-        if attributes["transA"] or shape[0] < loops.SHORTEST_BATCH:
+        if over_batch or shape[0] < loops.SHORTEST_BATCH:
             return loops.product_along_inner(self.code, matrix(0, 1), matrix(1, 0), bias)
         return loops.product_along_rows(self.code, matrix(0, 0), matrix(1, None), bias)
 

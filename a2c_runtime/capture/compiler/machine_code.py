@@ -1,4 +1,4 @@
-"""Build a graph's machine code, or load it from the cache, and call it."""
+"""Build machine code for this CPU, or load it from the cache, and call it."""
 
 import ctypes
 import struct
@@ -14,55 +14,93 @@ from torch import Tensor
 
 from a2c_runtime.capture.cache import cached
 
-_HEADER = struct.Struct("QQ")  # bytes of scratch and of constants; the constants and the object file follow
+_HEADER = struct.Struct("QQQ")  # bytes of scratch and of constants, and can_fail; the constants and the code follow
+
+
+class Scratch(threading.local):
+    """Working memory for machine code. Each thread sees its own."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.memory = size, (ctypes.c_char * (size + 64))()
+        self.address = ctypes.byref(self.memory, -ctypes.addressof(self.memory) % 64)
+
+
+class Call:
+    """`function(table, scratch)` in machine code, with its table filled in. Other machine code can make it too."""
+
+    def __init__(self, function: int, words: Sequence[int], alive: Any, scratch: Scratch | None = None) -> None:
+        """`words` are mostly bare addresses: `alive` holds whatever they point to."""
+        self.table = (ctypes.c_int64 * len(words))(*words)
+        self.entry = function, ctypes.addressof(self.table)
+        self.alive, self.scratch = alive, scratch or _NO_SCRATCH
+        self._run = foreign(function)
+
+    def __call__(self) -> None:
+        self._run(self.table, self.scratch.address)
+
+
+_NO_SCRATCH = Scratch(0)
+
+
+@cache
+def foreign(function: int) -> Any:
+    run = ctypes.CFUNCTYPE(None)(function)
+    run.argtypes = None  # type: ignore[assignment]  # converting arguments would double the cost of a call
+    return run
 
 
 def compiled(key: str, model: Callable[[], bytes], written: int) -> "Compiled | None":
     """None if the graph holds something that only ONNX Runtime can do."""
-    host = f"{llvmlite.__version__} {_cpu()} {lanes()}"
 
     def build() -> bytes:
         from a2c_runtime.capture.compiler.code import Unsupported
         from a2c_runtime.capture.compiler.lowering import lower
 
         try:
-            ir, constants, scratch_bytes = lower(model(), written, lanes())
+            ir, constants, scratch_bytes, can_fail = lower(model(), written, lanes())
         except Unsupported:
             return b""
-        return _HEADER.pack(scratch_bytes, len(constants)) + constants + cached(host + ir, lambda: _object_file(ir))
+        return _HEADER.pack(scratch_bytes, len(constants), can_fail) + constants + object_file(ir, lambda: ir)
 
-    package = cached(host + key, build)
+    package = cached(_host() + key, build)
     return Compiled(package) if package else None
 
 
 class Compiled:
     def __init__(self, package: bytes) -> None:
-        scratch_bytes, size = _HEADER.unpack_from(package)
+        scratch_bytes, size, self.can_fail = _HEADER.unpack_from(package)
         self.constants = np.frombuffer(package, np.uint8, size, _HEADER.size).copy()
-        self.scratch = _Scratch(scratch_bytes)
-        self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
-        self.engine.add_object_file(llvm.ObjectFileRef.from_data(package[_HEADER.size + size :]))
-        self.engine.finalize_object()
-        self.run = ctypes.CFUNCTYPE(None)(self.engine.get_function_address("run"))
-        self.run.argtypes = None  # type: ignore[assignment]  # converting arguments would double the cost of a call
+        self.scratch, self.engine = Scratch(scratch_bytes), loaded(package[_HEADER.size + size :])
+        self.function = self.engine.get_function_address("run")
 
     def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
-        tensors = [*inputs, *outputs]
-        addresses = [self.constants.ctypes.data, *(tensor.data_ptr() for tensor in tensors)]
-        table, run, scratch = ctypes.byref((ctypes.c_void_p * len(addresses))(*addresses)), self.run, self.scratch
+        constants, tensors = self.constants.copy() if self.can_fail else self.constants, [*inputs, *outputs]
+        addresses = [constants.ctypes.data, *(tensor.data_ptr() for tensor in tensors)]
+        call = Call(self.function, addresses, (self, constants, tensors), self.scratch)
 
-        def call(_alive: Any = (self, tensors)) -> None:
-            run(table, scratch.address)
+        def checked() -> None:
+            call()
+            if constants[0]:
+                constants[0] = 0
+                raise IndexError("an index is out of range: --runner eager shows where")
 
-        return call
+        return checked if self.can_fail else call
 
 
-class _Scratch(threading.local):
-    """Each thread's own, shared by all the tiles that it runs."""
+def object_file(key: str, ir: Callable[[], str]) -> bytes:
+    return cached(_host() + key, lambda: _object_file(ir()))
 
-    def __init__(self, size: int) -> None:
-        self.memory = (ctypes.c_char * (size + 64))()
-        self.address = ctypes.byref(self.memory, -ctypes.addressof(self.memory) % 64)
+
+def loaded(code: bytes) -> Any:
+    """An engine whose functions can be called for as long as it lives."""
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine
+
+
+def _host() -> str:
+    return f"{llvmlite.__version__} {_cpu()} {lanes()}"
 
 
 @cache

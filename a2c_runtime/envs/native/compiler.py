@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterator
 from enum import Enum
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 from numba.core import serialize
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
+from numba.extending import intrinsic
 
 from a2c_runtime.errors import UserError
 from a2c_runtime.files import read_cache_entry, write_cache_entry
@@ -26,6 +27,22 @@ from a2c_runtime.machine import cache_dir
 
 LIBRARIES = {"builtins", "cmath", "math", "numba", "numpy", "operator", "_operator"}  # known by their versions
 CONSTANTS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.ndarray, np.dtype)
+
+
+class MachineCode(NamedTuple):
+    call: Callable  # from Python
+    address: int  # for other machine code, by Numba's calling convention
+    library: Any  # which owns it
+
+
+@intrinsic
+def as_pointer(_: Any, address: Any) -> tuple:
+    """In compiled code, an integer as what `numba.carray` takes."""
+
+    def convert(context: Any, builder: Any, signature: Any, arguments: list) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(numba.types.voidptr))
+
+    return numba.types.voidptr(address), convert
 
 
 class Linker:
@@ -70,7 +87,7 @@ class Linker:
                 self.copy(function)
             number, value = self._copies[function]
             self.digest.update(f"function {number}".encode())
-        elif _in_library(value):
+        elif _in_library(value) or value is as_pointer:
             self.digest.update(f"{home}.{value.__name__}".encode())
         elif isinstance(value, ModuleType):
             if (value, names) not in self._copies:
@@ -83,7 +100,7 @@ class Linker:
         return value
 
 
-def compile_for_cpu(function: Callable, arguments: tuple) -> Callable:
+def compile_for_cpu(function: Callable, arguments: tuple) -> MachineCode:
     """Machine code for arguments of exactly these types. A call does not check them."""
     linker = Linker(lambda copy: copy)
     linker.copy(function)
@@ -97,7 +114,7 @@ def compile_for_cpu(function: Callable, arguments: tuple) -> Callable:
     if stored := read_cache_entry(path):
         if stored[0]:  # the slow part of Numba's start-up, which plain arithmetic does not need
             context.refresh()
-        return CompileResult._rebuild(context, *pickle.loads(stored[1:])).entry_point
+        return _machine_code(CompileResult._rebuild(context, *pickle.loads(stored[1:])))
 
     # Counting references to each env's rows costs more than simple physics, so only code that makes arrays pays it.
     try:
@@ -106,7 +123,12 @@ def compile_for_cpu(function: Callable, arguments: tuple) -> Callable:
         allocates, compiled = True, _compile(function, types, key)
     if linker.cacheable and not compiled.library.has_dynamic_globals:
         write_cache_entry(path, bytes([allocates]) + serialize.dumps(compiled._reduce()))
-    return compiled.entry_point
+    return _machine_code(compiled)
+
+
+def _machine_code(compiled: Any) -> MachineCode:
+    address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+    return MachineCode(compiled.entry_point, address, compiled.library)
 
 
 def _compile(function: Callable, types: tuple, key: str, **options: Any) -> Any:

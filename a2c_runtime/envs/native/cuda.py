@@ -48,7 +48,7 @@ class CudaEnvs(NativeEnvs):
         self.reset()  # compiles and loads the kernel, which cannot happen during a capture
 
     def step(self, actions: Any) -> Step:
-        self._actions.copy_(torch.as_tensor(actions))
+        self.actions.copy_(torch.as_tensor(actions))
         stream = cuda.external_stream(torch.cuda.current_stream(self.device).cuda_stream)
         blocks = -(-self.num_envs // THREADS_PER_BLOCK)
         self._kernel[blocks, THREADS_PER_BLOCK, stream](self._views, self._limit)

@@ -1,17 +1,21 @@
 """A batch of native envs, stepped by one compiled call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import batch_space
+from numba import carray
 
-from a2c_runtime.envs.native.compiler import compile_for_cpu
+from a2c_runtime.envs.native.compiler import as_pointer, compile_for_cpu
 from a2c_runtime.envs.native.physics import Physics
 from a2c_runtime.envs.native.rng import counters
 from a2c_runtime.envs.sync import Step
 from a2c_runtime.errors import UserError
+from a2c_runtime.spaces import storage_dtype
+
+COUNT, LIMIT, CURRENT, ARRAYS, RECORD, WORDS = 0, 1, 2, 3, 11, 16  # where things are in a kernel's table
 
 
 def advance_one(physics: Physics) -> Callable:
@@ -33,6 +37,57 @@ def advance_one(physics: Physics) -> Callable:
     return advance
 
 
+def cpu_kernel(advance: Callable, arrays: tuple[np.ndarray, ...], stored: np.dtype) -> Callable:
+    """The function that moves some envs on. It takes the address of a table, so that machine code can call it.
+
+    If the table has a record, which is one row of a rollout, the results are also written there, and must be finite.
+    """
+    state_size, action_shape, obs_shape = arrays[0].shape[1], arrays[3].shape[1:], arrays[4].shape[1:]
+    action_type, obs_type, obs_size = arrays[3].dtype, arrays[4].dtype, arrays[4][0].size
+
+    def array(address: int, shape: Any, dtype: Any) -> Any:
+        return carray(as_pointer(address), shape, dtype)  # type: ignore[call-arg]
+
+    def advance_many(address: int) -> int:
+        table = array(address, WORDS, np.int64)
+        count, limit, recording = table[COUNT], table[LIMIT], table[RECORD] != 0
+        rewards = array(table[ARRAYS + 5], count, np.float64)
+        terminated, truncated = array(table[ARRAYS + 6], count, np.bool_), array(table[ARRAYS + 7], count, np.bool_)
+        own = (
+            array(table[ARRAYS], (count, state_size), np.float64),
+            array(table[ARRAYS + 1], (count, 1), np.uint64),
+            array(table[ARRAYS + 2], count, np.int64),
+            array(table[ARRAYS + 3], (count, *action_shape), action_type),
+            array(table[ARRAYS + 4], (count, *obs_shape), obs_type),
+            rewards,
+            terminated,
+            truncated,
+        )
+        if recording:
+            valid = array(table[RECORD + 4], count, np.float32)
+            for i in range(count):
+                valid[i] = not (terminated[i] | truncated[i])
+        for i in range(count):
+            table[CURRENT] = i
+            advance(i, own, limit)
+        if recording:
+            record(table[RECORD], array(table[ARRAYS + 4], count * obs_size, obs_type), stored)
+            record(table[RECORD + 1], rewards, np.float32)
+            record(table[RECORD + 2], terminated, np.bool_)
+            record(table[RECORD + 3], truncated, np.bool_)
+        return 0
+
+    def record(address: int, values: np.ndarray, dtype: Any) -> None:
+        row, finite = array(address, len(values), dtype), True
+        for i in range(len(values)):
+            row[i] = values[i]
+            finite &= np.isfinite(row[i])
+        if not finite:
+            raise FloatingPointError
+
+    return advance_many
+
+
 class NativeEnvs(gym.vector.VectorEnv):
     def __init__(self, name: str, physics: Physics, num_envs: int, time_limit: int | None):
         self.name, self.num_envs = name, num_envs
@@ -51,7 +106,7 @@ class NativeEnvs(gym.vector.VectorEnv):
             np.ones(num_envs, bool),
             np.zeros(num_envs, bool),
         )
-        self.state, self._rng, _, self._actions, obs, rewards, self._terminated, truncated = self._arrays
+        self.state, self._rng, _, self.actions, obs, rewards, self._terminated, truncated = self._arrays
         self._results: Step = obs.reshape(self.observation_space.shape), rewards, self._terminated, truncated, {}
         try:
             self._compile(advance_one(physics))
@@ -68,27 +123,36 @@ class NativeEnvs(gym.vector.VectorEnv):
         return arrays
 
     def _compile(self, advance: Callable) -> None:
-        def advance_all(arrays: Any, limit: int, current: np.ndarray) -> None:
-            for i in range(len(arrays[0])):
-                current[0] = i
-                advance(i, arrays, limit)
+        kernel = cpu_kernel(advance, self._arrays, storage_dtype(self.single_observation_space))
+        self.kernel, self._table = compile_for_cpu(kernel, (0,)), np.array(self.table(slice(None)), np.int64)
+        self._table_address = self._table.ctypes.data
 
-        self._current = np.zeros(1, np.int64)
-        self._advance_all = compile_for_cpu(advance_all, (self._arrays, self._limit, self._current))
+    def table(self, envs: slice, record: Sequence[np.ndarray] = ()) -> list[int]:
+        """For `kernel` to step `envs` by `actions`. A record is their obs, rewards, terminated, truncated and valid."""
+        arrays = [array[envs] for array in self._arrays]
+        words = [len(arrays[0]), self._limit, 0, *(array.ctypes.data for array in (*arrays, *record))]
+        return words + [0] * (WORDS - len(words))
+
+    def memory(self) -> list[np.ndarray]:
+        """All that the next steps depend on, besides the actions."""
+        return [self._arrays[n] for n in (0, 1, 2, 4, 6, 7)]
+
+    def ended(self) -> np.ndarray:
+        return self._results[2] | self._results[3]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             self._rng[:] = self._place(counters(seed, self.num_envs))[0]
         self._terminated[:] = True
-        return self.step(self._actions)[0], {}
+        return self.step(self.actions)[0], {}
 
     def step(self, actions: Any) -> Step:
-        self._actions[...] = actions
+        self.actions[...] = actions
         try:
-            self._advance_all(self._arrays, self._limit, self._current)
+            self.kernel.call(self._table_address)
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             raise UserError(
-                f"{self.name} (env {self._current[0]}) failed: {cause}; --vector sync shows where"
+                f"{self.name} (env {self._table[CURRENT]}) failed: {cause}; --vector sync shows where"
             ) from error
         return self._results

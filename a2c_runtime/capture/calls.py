@@ -1,0 +1,102 @@
+"""Build larger calls from smaller ones. Where every part is machine code, so is the whole."""
+
+import ctypes
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial, reduce
+from typing import Any, TypeGuard
+
+import numpy as np
+from torch import Tensor
+
+from a2c_runtime.capture.compiler.machine_code import Call, Scratch, lanes, loaded, object_file
+
+
+def are_machine_code(calls: Sequence[Callable]) -> TypeGuard[Sequence[Call]]:
+    return all(isinstance(call, Call) for call in calls)
+
+
+def in_turn(calls: Sequence[Callable[[], None]]) -> Callable[[], None]:
+    if len(calls) == 1:
+        return calls[0]
+    return listed("in_turn", [], calls) if are_machine_code(calls) else partial(call_each, calls)
+
+
+def call_each(calls: Iterable[Callable]) -> None:
+    for call in calls:
+        call()
+
+
+def repeated(first: Sequence[Call], second: Sequence[Call], count: int) -> Call:
+    """`count` rounds of calls, in each of which every address moves on as it does from the `first` to the `second`."""
+    starts, nexts = (np.concatenate([call.table for call in calls]) for calls in (first, second))
+    tables = starts + np.arange(count)[:, None] * (nexts - starts)
+    offsets = np.cumsum([0, *(ctypes.sizeof(call.table) for call in first[:-1])])
+    entries = np.empty((count, len(first), 2), np.int64)
+    entries[..., 0] = [call.entry[0] for call in first]
+    entries[..., 1] = tables.ctypes.data + tables.strides[0] * np.arange(count)[:, None] + offsets
+    return Call(glue("in_turn"), [count * len(first), *entries.ravel().tolist()], (first, tables), _largest(first))
+
+
+def listed(function: str, words: list[int], calls: Sequence[Call]) -> Call:
+    """A call of the glue's `function`, whose table ends with a list of calls."""
+    entries = [word for call in calls for word in call.entry]
+    return Call(glue(function), [*words, len(calls), *entries], calls, _largest(calls))
+
+
+def _largest(calls: Sequence[Call]) -> Scratch:
+    return max((call.scratch for call in calls), key=lambda scratch: scratch.size)
+
+
+def copy(target: np.ndarray, source: np.ndarray) -> Call:
+    assert target.nbytes == source.nbytes and target.flags.c_contiguous and source.flags.c_contiguous
+    words = [address_of(ctypes.memmove), target.ctypes.data, source.ctypes.data, source.nbytes]
+    return Call(glue("copy"), words, (target, source))
+
+
+def from_numba(function: int, raised: np.ndarray, words: Sequence[int], alive: Any) -> Call:
+    """`function(address of words)`, which returns an integer. If it raises, the one word in `raised` is set."""
+    return Call(glue("from_numba"), [function, raised.ctypes.data, *words], (raised, alive))
+
+
+def add_up(targets: Sequence[Tensor], rows: Sequence[Tensor]) -> Call:
+    """Sum `rows` in order, and deal the sum out among `targets`. A single target may be one of the rows."""
+    engine = _adder(rows[0].numpy().dtype.name, tuple(target.numel() for target in targets), len(rows), lanes())
+    tensors = [*rows, *targets]
+    return Call(engine.get_function_address("run"), [tensor.data_ptr() for tensor in tensors], tensors)
+
+
+def glue(function: str) -> int:
+    return _glue().get_function_address(function)
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@cache
+def _glue() -> Any:
+    def module() -> str:
+        from a2c_runtime.capture.compiler import glue
+
+        return glue.module()
+
+    return loaded(object_file("glue", module))
+
+
+@cache
+def _adder(dtype: str, sizes: tuple[int, ...], count: int, width: int) -> Any:
+    def module() -> str:
+        from a2c_runtime.capture.compiler.arithmetic import OPERATIONS
+        from a2c_runtime.capture.compiler.code import Buffer, Code, View
+        from a2c_runtime.capture.compiler.loops import Expression, Formula, write
+
+        code, start = Code(width), 0
+        buffers = [Buffer(f"%operand{n}", dtype, size) for n, size in enumerate([sum(sizes)] * count + list(sizes))]
+        for target in buffers[count:]:
+            terms: list[Expression] = [View(row, row.elements[start : start + target.size]) for row in buffers[:count]]
+            total = reduce(lambda a, b: Formula(OPERATIONS["Add"], (a, b), dtype), terms)
+            write(code, total, View(target, target.elements))
+            start += target.size
+        return code.module(buffers)[0]
+
+    return loaded(object_file(f"add {dtype} {sizes} {count}", module))

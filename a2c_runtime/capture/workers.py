@@ -1,0 +1,88 @@
+"""Threads that share calls with the caller. A helper that is late or asleep takes none, so nobody waits for it."""
+
+import ctypes
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from a2c_runtime.capture.calls import address_of, are_machine_code, call_each, glue, in_turn, listed
+from a2c_runtime.capture.compiler.machine_code import Call, Scratch, foreign
+
+WORTH_A_THREAD = 120e-6  # seconds of work; waking a thread takes a good part of that
+PATIENCE = 2000  # times that an idle helper offers its core to others before it sleeps: under a millisecond
+SOON = 300e-6  # a helper woken for calls that come this close together stays awake for the next
+
+
+class Workers:
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._pool = ThreadPoolExecutor(max(1, threads - 1), thread_name_prefix="tiles")
+        if sys.platform == "win32":
+            give_way = ctypes.windll.kernel32.SwitchToThread
+        else:
+            give_way = ctypes.CDLL(None).sched_yield
+        self._board = (ctypes.c_int64 * 8)(0, 0, 0, address_of(give_way), PATIENCE)  # laid out in compiler/glue.py
+        self._scratches, self._slots = [Scratch(0)] * threads, (ctypes.c_int64 * threads)()
+        self._asleep = list(range(threads - 1))
+        self._last_shared = 0.0
+
+    def share(self, calls: Sequence[Callable[[], None]], *then: Callable[[], None]) -> Callable[[], None]:
+        """A call that makes all of `calls`, in any order, and `then` in turn."""
+        useful = min(self.threads, len(calls)) - 1
+        if not useful:
+            return in_turn([*calls, *then])
+        if not are_machine_code(calls):
+            return in_turn([self._share_in_python(calls, useful), *then])
+        shared = listed("share", [ctypes.addressof(self._board)], calls[::-1])
+        self._make_room(shared)
+        return self._with_helpers(in_turn([shared, *then]), useful)
+
+    def close(self) -> None:
+        self._board[4] = 0  # their patience
+        self._pool.shutdown()
+
+    def _with_helpers(self, call: Callable[[], None], useful: int) -> Callable[[], None]:
+        asleep, spare, seconds = self._asleep, self.threads - 1 - useful, 0.0
+
+        def run() -> None:
+            nonlocal seconds
+            if len(asleep) <= spare:
+                return call()
+            started = time.perf_counter()
+            wanted = useful if started < self._last_shared + SOON else min(useful, int(seconds / WORTH_A_THREAD))
+            for _ in range(wanted - (self.threads - 1 - len(asleep))):
+                self._pool.submit(self._serve, asleep.pop())
+            call()
+            self._last_shared = time.perf_counter()
+            seconds = self._last_shared - started
+
+        return run
+
+    def _serve(self, helper: int) -> None:
+        foreign(glue("serve"))(self._board, ctypes.byref(self._slots, 8 * helper))
+        self._asleep.append(helper)
+
+    def _make_room(self, call: Call) -> None:
+        if call.scratch.size > self._scratches[0].size:
+            self._scratches = [Scratch(call.scratch.size) for _ in range(self.threads - 1)]
+            for helper, scratch in enumerate(self._scratches):
+                self._slots[helper] = address_of(scratch.address)
+
+    def _share_in_python(self, calls: Sequence[Callable], useful: int) -> Callable[[], None]:
+        """For ONNX Runtime, which releases the GIL."""
+        helpers = None
+
+        def run() -> None:
+            nonlocal helpers
+            queue = iter(calls)  # shared, so that a thread that starts late takes less
+            started = time.perf_counter()
+            helping = [self._pool.submit(call_each, queue) for _ in range(helpers or 0)]
+            call_each(queue)
+            for helper in helping:
+                if not helper.cancel():
+                    helper.result()
+            if helpers is None:
+                helpers = min(useful, int((time.perf_counter() - started) / WORTH_A_THREAD))
+
+        return run
