@@ -9,7 +9,7 @@ import torch
 
 from a2c_runtime.buffers import to_numpy
 
-MOST_PENDING_STEPS = 1 << 20
+MOST_PENDING_STEPS = 1 << 16  # so many still fit in cache
 
 
 class Episodes:
@@ -77,22 +77,26 @@ class Episodes:
         if not self._pending:
             return
         join: Any = torch.cat if isinstance(self._pending[0][0], torch.Tensor) else np.concatenate
-        rewards, ended, valid = (to_numpy(join(arrays)) for arrays in zip(*self._pending, strict=True))
+        rewards, ended, valid = (
+            to_numpy(join(arrays) if arrays[1:] else arrays[0]) for arrays in zip(*self._pending, strict=True)
+        )
         self._pending.clear()
         steps, num_envs = rewards.shape
-        # Env by env, the steps fall into runs that stop at an episode's end or at the last row.
-        ends = np.flatnonzero((ended & (valid != 0)).T)
-        starts = np.zeros(steps * num_envs + 1, bool)
-        starts[ends + 1] = starts[::steps] = True
-        first = np.flatnonzero(starts[:-1])
-        runs = np.stack([np.add.reduceat(x.T.ravel(), first, dtype=np.float64) for x in (rewards * valid, valid)])
-        runs[:, first % steps == 0] += self._running
-        finished = np.searchsorted(first, ends, "right") - 1
-        returns, lengths = runs[:, finished]
-        runs[:, finished] = 0
-        self._running = runs[:, np.searchsorted(first, np.arange(1, num_envs + 1) * steps) - 1]
-        if len(ends):
-            self.count += len(ends)
-            self.recent.extend(returns[np.argsort(ends % steps * num_envs + ends // steps)[-100:]].tolist())
-            self.note("charts/episodic_return", returns.sum(), len(ends))
-            self.note("charts/episodic_length", lengths.sum(), len(ends))
+        last_steps = ended.ravel().nonzero()[0]
+        rows, envs = np.divmod(last_steps[valid.ravel()[last_steps] != 0], num_envs)  # in the order that they ended
+        # Env by env, the steps fall into runs. A column of zeros after each env's steps closes its last run.
+        by_env = np.zeros((2, num_envs, steps + 1), rewards.dtype)
+        by_env[0, :, :-1], by_env[1, :, :-1] = rewards.T, valid.T
+        by_env[0] *= by_env[1]
+        env_starts, after_ends = np.arange(num_envs + 1) * (steps + 1), envs * (steps + 1) + rows + 1
+        starts = np.sort(np.concatenate([env_starts[:-1], after_ends]))
+        runs = np.stack([np.add.reduceat(x.ravel(), starts, dtype=np.float64) for x in by_env])
+        firsts = starts.searchsorted(env_starts)
+        runs[:, firsts[:-1]] += self._running
+        self._running = runs[:, firsts[1:] - 1]
+        if len(rows):
+            returns, lengths = runs[:, starts.searchsorted(after_ends) - 1]
+            self.count += len(rows)
+            self.recent.extend(returns[-100:].tolist())
+            self.note("charts/episodic_return", returns.sum(), len(rows))
+            self.note("charts/episodic_length", lengths.sum(), len(rows))
