@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,7 @@ class Buffer:
     dtype: str
     size: int
     lines: list[int] = field(default_factory=list)  # the statements that use it
+    product: Any = None  # the loops.Product that will fill it, if that is still to be written
 
     def __post_init__(self) -> None:
         # Never read: one byte an element, so that NumPy works out the offsets and strides of views.

@@ -27,6 +27,15 @@ class Formula(NamedTuple):
 Expression = Formula | View
 
 
+class Product(NamedTuple):
+    """a @ b + bias, put off in case the formula that uses it can be applied while it is still in registers."""
+
+    a: View
+    b: View
+    bias: Expression | None
+    result: View
+
+
 def views_in(x: Expression) -> Iterator[View]:
     if isinstance(x, View):
         yield x
@@ -71,8 +80,16 @@ def _positions(code: Code, shape: Sequence[int], axes: Sequence[int], along: int
             yield at, 1
 
 
-def write(code: Code, x: Expression, target: View) -> View:
+def _begin_statement(code: Code, *operands: Expression | None) -> None:
+    for view in (view for x in operands if x is not None for view in views_in(x)):
+        if product := view.buffer.product:
+            view.buffer.product = None
+            _write_product(code, product, product.result, product.result)
     code.statement += 1
+
+
+def write(code: Code, x: Expression, target: View) -> View:
+    _begin_statement(code, x)
     axes = range(len(target.shape))
     along = best_axis(code, [target, *views_in(x)], axes)
     for at, lanes in _positions(code, target.shape, axes, along):
@@ -83,14 +100,20 @@ def write(code: Code, x: Expression, target: View) -> View:
 def in_memory(code: Code, x: Expression, along: int | None = None) -> View:
     """`x` computed, and contiguous along an axis if one is named."""
     if isinstance(x, View) and (along is None or x.shape[along] == 1 or x.layout.strides[along] == 1):
+        _begin_statement(code, x)
         return x
     along = best_axis(code, list(views_in(x)), range(len(x.shape))) if along is None else along
+    waiting = [view for view in views_in(x) if view.buffer.product]
+    if len(waiting) == 1 and along == 0:
+        (view,), product = waiting, waiting[0].buffer.product
+        if (view.shape, view.layout.strides) == (product.result.shape, product.result.layout.strides):
+            return _write_product(code, product, x, code.allocate(x.shape, x.dtype, 0))
     return write(code, x, code.allocate(x.shape, x.dtype, along))
 
 
 def reduce(code: Code, operation: str, x: Expression, axes: Sequence[int]) -> View:
     """Add, Max or Min over `axes`, which stay with size 1."""
-    code.statement += 1
+    _begin_statement(code, x)
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     along, combine = best_axis(code, list(views_in(x)), range(len(x.shape))), OPERATIONS[operation]
     result = code.allocate([1 if axis in axes else size for axis, size in enumerate(x.shape)], x.dtype, along)
@@ -114,7 +137,7 @@ def reduce(code: Code, operation: str, x: Expression, axes: Sequence[int]) -> Vi
 
 
 def argmax(code: Code, x: Expression, axis: int) -> View:
-    code.statement += 1
+    _begin_statement(code, x)
     kept = [other for other in range(len(x.shape)) if other != axis]
     along = best_axis(code, list(views_in(x)), kept)
     result = code.allocate([1 if other == axis else size for other, size in enumerate(x.shape)], "int64", along)
@@ -133,7 +156,7 @@ def argmax(code: Code, x: Expression, axis: int) -> View:
 
 def gather(code: Code, x: View, indices: View, axis: int, fault: View) -> View:
     """The slices of `x` along `axis` at `indices`. One that is out of range is not read, and sets `fault`."""
-    code.statement += 1
+    _begin_statement(code, x, indices)
     result = code.allocate([indices.shape[0] if n == axis else size for n, size in enumerate(x.shape)], x.dtype)
     others = [n for n in range(len(x.shape)) if n != axis]
     along, failed = best_axis(code, [x], others), code.keep(Vector("zeroinitializer", 1, "bool"))
@@ -152,9 +175,22 @@ def gather(code: Code, x: View, indices: View, axis: int, fault: View) -> View:
 
 def product_along_rows(code: Code, a: View, b: View, bias: Expression | None) -> View:
     """a @ b + bias with a's rows in the lanes. Weights are read one by one, so they need no repacking."""
-    code.statement += 1
+    result = code.allocate((a.shape[0], b.shape[1]), a.dtype, 0)
+    result.buffer.product = Product(a, b, bias, result)
+    return result
+
+
+def _write_product(code: Code, product: Product, formula: Expression, target: View) -> View:
+    """Write `formula`, in which the product is one operand, to `target`."""
+
+    def finish(x: Expression, at: dict[int, Index], total: Vector) -> Vector:
+        if isinstance(x, View):
+            return total if x.buffer is result.buffer else code.load(x, at, 0, total.lanes)
+        return x.operation(code, *(finish(operand, at, total) for operand in x.operands))
+
+    a, b, bias, result = product
+    _begin_statement(code, a, b, bias)
     (rows, inner), columns = a.shape, b.shape[1]
-    result = code.allocate((rows, columns), a.dtype, 0)
     block, registers = (64, 24) if code.lanes == 16 else (16, 12)
     for row, height in code.blocks(rows, block):
         # A register each: LLVM takes a vector of three registers' width apart into scalars.
@@ -174,13 +210,13 @@ def product_along_rows(code: Code, a: View, b: View, bias: Expression | None) ->
                     spread = code.shuffle(weight, weight, [0] * x.lanes)
                     code.set(total, code.intrinsic("fmuladd", x, spread, code.get(total)))
             for at, total in sums:
-                code.store(result, at, 0, code.get(total))
-    return result
+                code.store(target, at, 0, finish(formula, at, code.get(total)))
+    return target
 
 
 def product_along_inner(code: Code, a: View, b: View, bias: Expression | None) -> View:
     """a @ b + bias as dot products, a register's worth at a time: a weight's gradient sums over the batch."""
-    code.statement += 1
+    _begin_statement(code, a, b, bias)
     (rows, inner), columns = a.shape, b.shape[1]
     result, zero = code.allocate((rows, columns), a.dtype), Vector("zeroinitializer", code.lanes, a.dtype)
     for row, height in code.blocks(rows, code.lanes // 4):

@@ -64,7 +64,7 @@ class _Lowering:
 
     def _private(self, x: Expression) -> View:
         if isinstance(x, View) and x.buffer in self.code.scratch:
-            return x
+            return in_memory(self.code, x)
         return write(self.code, x, self.code.allocate(x.shape, x.dtype))
 
     def _described(self, name: str) -> tuple[tuple[int, ...], str]:

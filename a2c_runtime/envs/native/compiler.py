@@ -35,14 +35,24 @@ class MachineCode(NamedTuple):
     library: Any  # which owns it
 
 
-@intrinsic
-def as_pointer(_: Any, address: Any) -> tuple:
-    """In compiled code, an integer as what `numba.carray` takes."""
+def _array_at(_: Any, address: Any, shape: Any, dtype: Any) -> tuple:
+    """In compiled code, the array at an address. `numba.carray` would need reference counts switched on."""
+    kind = numba.types.Array(dtype.dtype, len(shape), "C")
 
-    def convert(context: Any, builder: Any, signature: Any, arguments: list) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(numba.types.voidptr))
+    def build(context: Any, builder: Any, signature: Any, arguments: list) -> Any:
+        element, array = context.get_data_type(kind.dtype), context.make_array(kind)(context, builder)
+        sizes = [builder.extract_value(arguments[1], axis) for axis in range(kind.ndim)]
+        strides = [context.get_constant(numba.intp, context.get_abi_sizeof(element))]
+        for size in sizes[:0:-1]:
+            strides.insert(0, builder.mul(strides[0], size))
+        data = builder.inttoptr(arguments[0], element.as_pointer())
+        context.populate_array(array, data=data, shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None)
+        return array._getvalue()
 
-    return numba.types.voidptr(address), convert
+    return kind(address, shape, dtype), build
+
+
+array_at: Any = intrinsic(_array_at)
 
 
 class Linker:
@@ -87,7 +97,7 @@ class Linker:
                 self.copy(function)
             number, value = self._copies[function]
             self.digest.update(f"function {number}".encode())
-        elif _in_library(value) or value is as_pointer:
+        elif _in_library(value) or value is array_at:
             self.digest.update(f"{home}.{value.__name__}".encode())
         elif isinstance(value, ModuleType):
             if (value, names) not in self._copies:

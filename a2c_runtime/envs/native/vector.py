@@ -6,9 +6,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import batch_space
-from numba import carray
 
-from a2c_runtime.envs.native.compiler import as_pointer, compile_for_cpu
+from a2c_runtime.envs.native.compiler import array_at, compile_for_cpu
 from a2c_runtime.envs.native.physics import Physics
 from a2c_runtime.envs.native.rng import counters
 from a2c_runtime.envs.sync import Step
@@ -45,40 +44,38 @@ def cpu_kernel(advance: Callable, arrays: tuple[np.ndarray, ...], stored: np.dty
     state_size, action_shape, obs_shape = arrays[0].shape[1], arrays[3].shape[1:], arrays[4].shape[1:]
     action_type, obs_type, obs_size = arrays[3].dtype, arrays[4].dtype, arrays[4][0].size
 
-    def array(address: int, shape: Any, dtype: Any) -> Any:
-        return carray(as_pointer(address), shape, dtype)  # type: ignore[call-arg]
-
     def advance_many(address: int) -> int:
-        table = array(address, WORDS, np.int64)
+        table = array_at(address, (WORDS,), np.int64)
         count, limit, recording = table[COUNT], table[LIMIT], table[RECORD] != 0
-        rewards = array(table[ARRAYS + 5], count, np.float64)
-        terminated, truncated = array(table[ARRAYS + 6], count, np.bool_), array(table[ARRAYS + 7], count, np.bool_)
+        rewards = array_at(table[ARRAYS + 5], (count,), np.float64)
+        terminated = array_at(table[ARRAYS + 6], (count,), np.bool_)
+        truncated = array_at(table[ARRAYS + 7], (count,), np.bool_)
         own = (
-            array(table[ARRAYS], (count, state_size), np.float64),
-            array(table[ARRAYS + 1], (count, 1), np.uint64),
-            array(table[ARRAYS + 2], count, np.int64),
-            array(table[ARRAYS + 3], (count, *action_shape), action_type),
-            array(table[ARRAYS + 4], (count, *obs_shape), obs_type),
+            array_at(table[ARRAYS], (count, state_size), np.float64),
+            array_at(table[ARRAYS + 1], (count, 1), np.uint64),
+            array_at(table[ARRAYS + 2], (count,), np.int64),
+            array_at(table[ARRAYS + 3], (count, *action_shape), action_type),
+            array_at(table[ARRAYS + 4], (count, *obs_shape), obs_type),
             rewards,
             terminated,
             truncated,
         )
         if recording:
-            valid = array(table[RECORD + 4], count, np.float32)
+            valid = array_at(table[RECORD + 4], (count,), np.float32)
             for i in range(count):
                 valid[i] = not (terminated[i] | truncated[i])
         for i in range(count):
             table[CURRENT] = i
             advance(i, own, limit)
         if recording:
-            record(table[RECORD], array(table[ARRAYS + 4], count * obs_size, obs_type), stored)
+            record(table[RECORD], array_at(table[ARRAYS + 4], (count * obs_size,), obs_type), stored)
             record(table[RECORD + 1], rewards, np.float32)
             record(table[RECORD + 2], terminated, np.bool_)
             record(table[RECORD + 3], truncated, np.bool_)
         return 0
 
     def record(address: int, values: np.ndarray, dtype: Any) -> None:
-        row, finite = array(address, len(values), dtype), True
+        row, finite = array_at(address, values.shape, dtype), True
         for i in range(len(values)):
             row[i] = values[i]
             finite &= np.isfinite(row[i])
