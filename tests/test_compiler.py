@@ -70,6 +70,43 @@ def test_gathering(a, b, count, axis, dtype):
     torch.testing.assert_close(*compiled(function, x, torch.randint(x.shape[axis], (count,))), rtol=0, atol=0)
 
 
+@quick
+@given(st.integers(8, 40), st.integers(1, 4), st.integers(1, 3), st.integers(1, 13), st.integers(9, 14), st.booleans())
+def test_convolutions(rows, kernel, stride, filters, width, narrow_registers):
+    torch.manual_seed(0)
+    first, second = torch.nn.Conv2d(3, filters, kernel, (stride, 1)), torch.nn.Conv2d(filters, 5, (2, 3), 2, bias=False)
+    with pytest.MonkeyPatch.context() as patch, torch.no_grad():
+        patch.setattr(machine_code, "lanes", lambda: 8 if narrow_registers else 16)
+        got, expected = compiled(lambda x: second(first(x).relu()).flatten(1), torch.randn(rows, 3, 11, width))
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda a, b: (a.mul_(2).add_(b), b.add_(a)),
+        lambda a, b: a.add_(a.flip(0)),
+        lambda a, b: a.copy_(a + a.T),
+        lambda a, b: a.copy_(a - a[0]),
+        lambda a, b: a.copy_(a @ b),
+        lambda a, b: a.copy_(torch.cat([b[:3], a[:-3]])),
+        lambda a, b: (old := a.clone(), a.copy_(b + 1), b.copy_(old * a)),
+        lambda a, b: (total := a + b, a.copy_(total), b.copy_(total)),
+    ],
+)
+def test_a_tensor_is_not_overwritten_while_it_is_still_needed(change):
+    a, b = (torch.randint(9, (40, 40)).float() for _ in range(2))
+
+    def function():
+        change(a, b)
+
+    program, _, expected = record(function, ())
+    graph = OnnxGraph(program)
+    assert graph.is_compiled
+    graph.bind(program.operands([]), [], program.written)()
+    torch.testing.assert_close(program.written, expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("function", [torch.exp, torch.tanh, torch.sigmoid])
 def test_exponentials_are_as_exact_as_float32(function):
     x = torch.cat([torch.linspace(-87, 88, 20_001), torch.logspace(-30, 0, 5000), -torch.logspace(-30, 0, 5000)])

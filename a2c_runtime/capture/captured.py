@@ -106,7 +106,7 @@ class Captured:
         self.name = getattr(function, "__name__", "a function")
         self.eager = False
         self._version, self._changed = 0, change_test([])
-        self._weights = sum(w.numel() for m in context if isinstance(m, torch.nn.Module) for w in m.parameters())
+        self._modules = [part for part in context if isinstance(part, torch.nn.Module)]
         self._plans: dict[str, _Plan] = {}
         self._ready: dict[int, tuple[Callable[[], None], Any]] = {}
         self._eager_results: dict[str, Any] = {}
@@ -216,7 +216,7 @@ class Captured:
 
     def _plan(self, arguments: tuple) -> _Plan:
         rows = len(leaves(arguments)[0]) if self.tiles else 0
-        bounds = tile_bounds(rows, self._weights)
+        bounds = tile_bounds(rows, self._modules)
         if len(bounds) > 1:
             sizes = {b - a for a, b in bounds}
             graphs: dict[int | None, _Graph] = {size: self._build(_rows(arguments, 0, size)) for size in sorted(sizes)}

@@ -18,9 +18,11 @@ class OnnxGraph:
 
             return onnx_graph.translate(program)
 
-        key = f"{program.fingerprint()} {len(program.written)}"
+        outside = {x.data_ptr(): n for n, x in enumerate(program.inputs.values()) if isinstance(x, Tensor)}
+        overwritten = [outside.get(tensor.data_ptr()) for tensor in program.written]
+        key = f"{program.fingerprint()} {overwritten}"
         try:
-            self.engine: Any = compiled(key, lambda: cached(key, translate), len(program.written))
+            self.engine: Any = compiled(key, lambda: cached(key, translate), overwritten)
             self.is_compiled = self.engine is not None
             if not self.is_compiled:
                 self.engine = _Session(cached(key, translate))

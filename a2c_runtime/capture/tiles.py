@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from a2c_runtime.capture.calls import add_up, in_turn
 from a2c_runtime.capture.recording import Program, Value
@@ -23,10 +23,10 @@ LANES = 16  # the most threads that can help; each lane sums its own tiles
 SMALLEST_TILE, LARGEST_TILE = 16, 256  # rows: what fills a vector register, and what stays in cache
 
 
-def tile_bounds(rows: int, weights: int) -> list[tuple[int, int]]:
+def tile_bounds(rows: int, modules: Sequence[nn.Module]) -> list[tuple[int, int]]:
     """Equal tiles and a remainder: at least two, if there are rows enough for two threads."""
-    if weights >= 1_000_000:  # such as a CNN's, where a few rows are worth a thread
-        size = max(8, rows // 4)
+    if any(isinstance(layer, nn.Conv2d) for module in modules for layer in module.modules()):
+        size = SMALLEST_TILE  # so many images fill the cache
     else:
         size = SMALLEST_TILE * -(-rows // (2 * SMALLEST_TILE)) if rows >= 2 * SMALLEST_TILE else SMALLEST_TILE * 2
     return list(pairwise([*range(0, rows, min(size, LARGEST_TILE)), rows]))

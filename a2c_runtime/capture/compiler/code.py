@@ -35,6 +35,8 @@ class Buffer:
     dtype: str
     size: int
     lines: list[int] = field(default_factory=list)  # the statements that use it
+    follows: list["Buffer"] = field(default_factory=list)  # its elements were made from the same ones of these
+    lies_in: "Buffer | None" = None  # an output that serves as this scratch
     product: Any = None  # the loops.Product that will fill it, if that is still to be written
 
     def __post_init__(self) -> None:
@@ -53,6 +55,11 @@ class View(NamedTuple):
     @property
     def dtype(self) -> str:
         return self.buffer.dtype
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is the buffer's elements, in order."""
+        return self.layout.size == self.buffer.size and self.layout.flags.c_contiguous
 
 
 class Code:
@@ -204,6 +211,9 @@ class Code:
         for n, buffer in enumerate(operands):
             entry += [f"%slot{n} = getelementptr ptr, ptr %table, i64 {n}", f"{buffer.name} = load ptr, ptr %slot{n}"]
         for buffer in sorted((buffer for buffer in self.scratch if buffer.lines), key=lambda buffer: buffer.lines[0]):
+            if buffer.lies_in:
+                entry.append(f"{buffer.name} = getelementptr i8, ptr {buffer.lies_in.name}, i64 0")
+                continue
             start, size = 0, -(-buffer.size * np.dtype(buffer.dtype).itemsize // 64) * 64
             # The lowest gap between buffers that are still in use: less memory stays in cache better.
             for low, high, _ in sorted(place for place in placed if place[2] >= buffer.lines[0]):

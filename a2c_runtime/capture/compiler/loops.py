@@ -90,6 +90,9 @@ def _begin_statement(code: Code, *operands: Expression | None) -> None:
 
 def write(code: Code, x: Expression, target: View) -> View:
     _begin_statement(code, x)
+    if target.is_whole:
+        out_of_step = [view.buffer for view in views_in(x) if not view.is_whole]
+        target.buffer.follows = [view.buffer for view in views_in(x) if view.buffer not in out_of_step]
     axes = range(len(target.shape))
     along = best_axis(code, [target, *views_in(x)], axes)
     for at, lanes in _positions(code, target.shape, axes, along):
@@ -174,10 +177,27 @@ def gather(code: Code, x: View, indices: View, axis: int, fault: View) -> View:
 
 
 def product_along_rows(code: Code, a: View, b: View, bias: Expression | None) -> View:
-    """a @ b + bias with a's rows in the lanes. Weights are read one by one, so they need no repacking."""
-    result = code.allocate((a.shape[0], b.shape[1]), a.dtype, 0)
+    """a @ b + bias with a's rows in the lanes. Weights are read one by one, so they need no repacking.
+
+    A convolution has more axes: [rows, *inner, *places] and [*inner, columns] give [rows, columns, *places].
+    """
+    result = code.allocate((a.shape[0], b.shape[-1], *a.shape[len(b.shape) :]), a.dtype, 0)
     result.buffer.product = Product(a, b, bias, result)
     return result
+
+
+def _register_groups(code: Code, shape: Sequence[int], most: int) -> Iterator[list[tuple[dict[int, Index], int]]]:
+    """Up to `most` vectors at a time, as (position, lanes), which cover each column of a product's result."""
+    *slow, last = [axis for axis in range(len(shape)) if axis != 1]
+    for row, height in code.blocks(shape[0], most * code.lanes):
+        # A register each: LLVM takes a vector of three registers' width apart into scalars.
+        rows = [({0: code.plus(row, n)}, min(code.lanes, height - n)) for n in range(0, height, code.lanes)]
+        if not slow:
+            yield rows
+            continue
+        for at in code.nest({axis: shape[axis] for axis in slow[1:]}):
+            for first, count in code.blocks(shape[last], most // len(rows)):
+                yield [(at | row | {last: code.plus(first, n)}, lanes) for n in range(count) for row, lanes in rows]
 
 
 def _write_product(code: Code, product: Product, formula: Expression, target: View) -> View:
@@ -190,25 +210,25 @@ def _write_product(code: Code, product: Product, formula: Expression, target: Vi
 
     a, b, bias, result = product
     _begin_statement(code, a, b, bias)
-    (rows, inner), columns = a.shape, b.shape[1]
-    block, registers = (64, 24) if code.lanes == 16 else (16, 12)
-    for row, height in code.blocks(rows, block):
-        # A register each: LLVM takes a vector of three registers' width apart into scalars.
-        parts = [(code.plus(row, n), min(code.lanes, height - n)) for n in range(0, height, code.lanes)]
-        for first, count in code.blocks(columns, min(16, registers // len(parts))):
+    *inner, columns = b.shape
+    most, registers = (4, 24) if code.lanes == 16 else (2, 12)
+    for group in _register_groups(code, result.shape, most):
+        for first, count in code.blocks(columns, min(16, registers // len(group))):
             sums = []
             for column in (code.plus(first, n) for n in range(count)):
-                for start, lanes in parts:
-                    at, zero = {0: start, 1: column}, Vector("zeroinitializer", lanes, a.dtype)
+                for place, lanes in group:
+                    at, zero = place | {1: column}, Vector("zeroinitializer", lanes, a.dtype)
                     sums.append((at, code.keep(zero if bias is None else evaluate(code, bias, at, 0, lanes))))
-            for k in code.loop(inner):
-                xs = [code.load(a, {0: start, 1: k}, 0, lanes) for start, lanes in parts]
-                for n, (at, total) in enumerate(sums):
-                    if n % len(parts) == 0:
-                        weight = code.load(b, {0: k, 1: at[1]}, 0, 1)
-                    x = xs[n % len(parts)]
-                    spread = code.shuffle(weight, weight, [0] * x.lanes)
-                    code.set(total, code.intrinsic("fmuladd", x, spread, code.get(total)))
+            for k in code.nest(dict(enumerate(inner))):
+                xs = []
+                for place, lanes in group:
+                    row, *places = (place[axis] for axis in sorted(place))
+                    xs.append(code.load(a, dict(enumerate([row, *k.values(), *places])), 0, lanes))
+                for n in range(0, len(sums), len(group)):
+                    weight = code.load(b, k | {len(inner): sums[n][0][1]}, 0, 1)
+                    for x, (_, total) in zip(xs, sums[n:], strict=False):
+                        spread = code.shuffle(weight, weight, [0] * x.lanes)
+                        code.set(total, code.intrinsic("fmuladd", x, spread, code.get(total)))
             for at, total in sums:
                 code.store(target, at, 0, finish(formula, at, code.get(total)))
     return target

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
+from numpy.lib.stride_tricks import sliding_window_view
 from onnx import helper, numpy_helper
 
 from a2c_runtime.capture.compiler import loops
@@ -17,6 +18,7 @@ from a2c_runtime.capture.compiler.loops import Expression, Formula, in_memory, r
 
 LARGEST_MATRIX = 512 * 512  # beyond this, and beyond these many nodes, ONNX Runtime's kernels do as well
 MOST_NODES = 600
+FEW_ROWS = 16  # except on so few rows, where its repacking of the weights costs more than the product
 
 
 class Lowered(NamedTuple):
@@ -26,12 +28,12 @@ class Lowered(NamedTuple):
     can_fail: bool  # then an index that is out of range sets the first byte of the constants
 
 
-def lower(model: bytes, written: int, lanes: int) -> Lowered:
-    """The table of `run` holds the constants, inputs and outputs. The last `written` outputs may lie over inputs."""
+def lower(model: bytes, overwritten: Sequence[int | None], lanes: int) -> Lowered:
+    """The table of `run` holds the constants, inputs and outputs. The last outputs lie over the `overwritten` inputs."""
     graph = onnx.shape_inference.infer_shapes(onnx.load_from_string(model), data_prop=True).graph
     if len(graph.node) > MOST_NODES:
         raise Unsupported("too many nodes")
-    return _Lowering(graph, Code(lanes)).run(written)
+    return _Lowering(graph, Code(lanes)).run(overwritten)
 
 
 class _Lowering:
@@ -45,20 +47,24 @@ class _Lowering:
         self.values: dict[str, Expression] = {info.name: self._operand(info.name) for info in graph.input}
         self._copies: dict[tuple[str, int], View] = {}
 
-    def run(self, written: int) -> Lowered:
+    def run(self, overwritten: Sequence[int | None]) -> Lowered:
         for node in self.graph.node:
             attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
             for name, value in zip(node.output, self._node(node, attributes), strict=True):
                 shared = self.uses[name] > 1 or sum(1 for _ in views_in(value)) > 12
                 self.values[name] = in_memory(self.code, value) if shared else value
         results = [(self.values[info.name], self._operand(info.name)) for info in self.graph.output]
-        returned = len(results) - written
+        returned = len(results) - len(overwritten)
         for value, target in results[:returned]:
             write(self.code, value, target)
-        # Every input has been read before the first is overwritten.
+        # Every input has been read before the first is overwritten, except by a value that can be made in its place.
         staged = [(self._private(value), target) for value, target in results[returned:]]
-        for value, target in staged:
-            write(self.code, value, target)
+        for (value, target), position in zip(staged, overwritten, strict=True):
+            old = None if position is None else self.operands[1 + position]
+            if _can_replace(value, target, old):
+                value.buffer.lies_in = target.buffer
+            else:
+                write(self.code, value, target)
         ir, scratch_bytes = self.code.module(self.operands)
         return Lowered(ir, bytes(self.constants), scratch_bytes, self.can_fail)
 
@@ -105,6 +111,8 @@ class _Lowering:
             return [Formula(operation, tuple(self._broadcast(name, shape) for name in names), dtype)]
         if kind == "Gemm":
             return [self._product(names, shape, attributes)]
+        if kind == "Conv":
+            return [self._convolution(names, shape, attributes)]
         x, axis = self._value(names[0]), attributes.get("axis", 0) % max(1, len(self._value(names[0]).shape))
         settings = [self.literals[name].tolist() for name in names[1:] if name in self.literals]
         match kind:
@@ -179,12 +187,35 @@ class _Lowering:
             attributes["transA"] and loops.best_axis(self.code, [*views_in(self._value(names[0]))], (0, 1)) == 0
         )
         weights = math.prod(shape if over_batch else self._value(names[1]).shape)
-        if (weights > LARGEST_MATRIX and min(shape) > 1) or (attributes["alpha"], attributes["beta"]) != (1, 1):
+        large = weights > LARGEST_MATRIX and min(shape) > 1 and (over_batch or shape[0] > FEW_ROWS)
+        if large or (attributes["alpha"], attributes["beta"]) != (1, 1):
             raise Unsupported("a large or scaled product")
         bias = self._broadcast(names[2], shape) if names[2:] else None
         if over_batch or shape[0] < loops.SHORTEST_BATCH:
             return loops.product_along_inner(self.code, matrix(0, 1), matrix(1, 0), bias)
         return loops.product_along_rows(self.code, matrix(0, 0), matrix(1, None), bias)
+
+    def _convolution(self, names: list[str], shape: tuple[int, ...], attributes: dict[str, Any]) -> View:
+        plain = len(shape) == 4 and attributes["group"] == 1 and not any(attributes["pads"])
+        if not plain or set(attributes["dilations"]) != {1} or shape[0] < loops.SHORTEST_BATCH:
+            raise Unsupported("a padded, grouped or dilated convolution, or one of few images")
+        images, filters = in_memory(self.code, self._value(names[0]), 0), in_memory(self.code, self._value(names[1]))
+        down, across = attributes["strides"]
+        windows = sliding_window_view(images.layout, filters.shape[2:], (2, 3))[:, :, ::down, ::across]
+        a = View(images.buffer, windows.transpose(0, 1, 4, 5, 2, 3))
+        b = View(filters.buffer, np.moveaxis(filters.layout, 0, -1))
+        bias = None
+        if names[2:]:
+            bias = rearranged(self._value(names[2]), lambda layout: np.broadcast_to(layout[:, None, None], shape))
+        return loops.product_along_rows(self.code, a, b, bias)
+
+
+def _can_replace(value: View, target: View, old: Buffer | None) -> bool:
+    new = value.buffer
+    if new.lies_in or not value.is_whole or not target.is_whole:
+        return False
+    last_read = max(old.lines, default=0) if old else 0
+    return last_read < new.lines[0] or (last_read == new.lines[0] and old in new.follows)
 
 
 def _sliced(x: Any, slices: dict[int, slice]) -> Any:

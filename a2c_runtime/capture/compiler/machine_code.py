@@ -49,7 +49,7 @@ def foreign(function: int) -> Any:
     return run
 
 
-def compiled(key: str, model: Callable[[], bytes], written: int) -> "Compiled | None":
+def compiled(key: str, model: Callable[[], bytes], overwritten: Sequence[int | None]) -> "Compiled | None":
     """None if the graph holds something that only ONNX Runtime can do."""
 
     def build() -> bytes:
@@ -57,7 +57,7 @@ def compiled(key: str, model: Callable[[], bytes], written: int) -> "Compiled | 
         from a2c_runtime.capture.compiler.lowering import lower
 
         try:
-            ir, constants, scratch_bytes, can_fail = lower(model(), written, lanes())
+            ir, constants, scratch_bytes, can_fail = lower(model(), overwritten, lanes())
         except Unsupported:
             return b""
         return _HEADER.pack(scratch_bytes, len(constants), can_fail) + constants + object_file(ir, lambda: ir)
