@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from a2c_runtime.actions import Actions
+from a2c_runtime.envs.tidy import flat_mask
 from a2c_runtime.errors import UserError
 from a2c_runtime.observations import Observations, Stored
 from a2c_runtime.spaces import storage_dtype, torch_dtype
@@ -99,7 +100,7 @@ class ObservationBuffer:
         # Gymnasium fills the mask of an env that gave none with zeros.
         present = None if self._mask_is_observed else info.get("_action_mask")
         if getattr(given, "dtype", None) == np.object_:
-            given = np.stack([_flat(mask) if mask is not None else np.ones(target.shape[1]) for mask in given])
+            given = np.stack([flat_mask(mask, self.actions.space) for mask in given])
         pieces = [piece.reshape(len(target), -1) for piece in leaves(given)]
         if (size := sum(piece.shape[1] for piece in pieces)) != target.shape[1]:
             raise UserError(f"the action mask has {size} entries and {self.actions.space} needs {target.shape[1]}")
@@ -116,10 +117,6 @@ class ObservationBuffer:
         if np.prod(value.shape) != np.prod(shape):
             raise UserError(f"got observations of shape {list(value.shape)} where the space says {list(shape)}")
         return value.reshape(shape)
-
-
-def _flat(mask: Any) -> np.ndarray:
-    return np.concatenate([np.ravel(piece) for piece in leaves(mask)])
 
 
 def all_finite(array: np.ndarray) -> bool:

@@ -93,7 +93,8 @@ class Observations(nn.Module):
         for n, shape, channels_last, brightest in self.images:
             pixels = (obs.parts[n].movedim(-1, -3) if channels_last else obs.parts[n]).reshape(-1, *shape)
             # The shape is [B, C, H, W] either way, but convolutions are quicker with channels last in memory.
-            images.append(pixels.movedim(1, 3).contiguous().movedim(3, 1) * (1 / brightest))
+            floats = pixels.movedim(1, 3).contiguous().to(torch.float32, copy=True)
+            images.append(floats.mul_(1 / brightest).movedim(3, 1))
         return Features(vector, images, with_leaves(self.skeleton, obs.parts))
 
     def box_rows(self, obs: Stored) -> Tensor:

@@ -72,7 +72,7 @@ class Tidy(gym.Wrapper):
                 if info.get(key) is not None:
                     short[key] = _number(info[key], f"info[{key!r}], which --log-info names,")
             if self._mask_size and info.get(MASK) is not None:
-                short[MASK] = mask = _flat_mask(info[MASK], self.action_space)
+                short[MASK] = mask = flat_mask(info[MASK], self.action_space)
                 if mask.size != self._mask_size:
                     raise UserError(
                         f"its {MASK} has {mask.size} entries, and {self.action_space} needs {self._mask_size}"
@@ -101,15 +101,15 @@ def mask_size(space: gym.Space) -> int:
     return spaces.flatdim(space) * (2 if isinstance(space, spaces.MultiBinary) else 1)
 
 
-def _flat_mask(mask: Any, space: gym.Space | None = None) -> np.ndarray:
+def flat_mask(mask: Any, space: gym.Space | None = None) -> np.ndarray:
     """Flatten a mask that is nested as `space.sample` takes it; a part left out or None allows everything."""
     if mask is None and space is not None:
         return np.ones(mask_size(space), bool)
     if isinstance(space, spaces.Dict) and isinstance(mask, dict):
-        return np.concatenate([_flat_mask(mask.get(key), part) for key, part in space.items()])
+        return np.concatenate([flat_mask(mask.get(key), part) for key, part in space.items()])
     if isinstance(mask, tuple | list) and not np.isscalar(mask[0]):
         parts = space if isinstance(space, spaces.Tuple) and len(space) == len(mask) else [None] * len(mask)
-        return np.concatenate([_flat_mask(*pair) for pair in zip(mask, parts, strict=True)])
+        return np.concatenate([flat_mask(*pair) for pair in zip(mask, parts, strict=True)])
     return _array(mask).astype(bool).ravel()
 
 

@@ -28,7 +28,7 @@ class NatureCNN(nn.Module):
         self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 7 * 7, 512), nn.ReLU())
 
     def forward(self, frames: Tensor) -> Tensor:
-        return self.layers(frames.contiguous(memory_format=torch.channels_last) / 255)
+        return self.layers(frames.contiguous(memory_format=torch.channels_last).float().div_(255))
 
 
 class ActorCritic(nn.Module):

@@ -29,7 +29,7 @@ class Lowered(NamedTuple):
 
 
 def lower(model: bytes, overwritten: Sequence[int | None], lanes: int) -> Lowered:
-    """The table of `run` holds the constants, inputs and outputs. The last outputs lie over the `overwritten` inputs."""
+    """The table of `run` is the constants, inputs and outputs. The last of those lie over `overwritten` inputs."""
     graph = onnx.shape_inference.infer_shapes(onnx.load_from_string(model), data_prop=True).graph
     if len(graph.node) > MOST_NODES:
         raise Unsupported("too many nodes")
