@@ -130,11 +130,13 @@ class Actions(nn.Module):
     def draw_noise(self, noise: Tensor, generator: torch.Generator) -> None:
         """Fill [..., output_size] with what `sample` needs."""
         for (_, options), piece in zip(self.heads, _split(noise, self.output_widths), strict=True):
+            drawn = piece.contiguous()  # or torch would take the numbers one at a time
             if options:
                 # Kept off 0, where the noise would be infinite and could outweigh a mask.
-                piece.uniform_(1e-20, 1 - 1e-7, generator=generator).log_().neg_().log_()
+                drawn.uniform_(1e-20, 1 - 1e-7, generator=generator).log_().neg_().log_()
             else:
-                piece.normal_(generator=generator)
+                drawn.normal_(generator=generator)
+            piece.copy_(drawn)
 
 
 def is_continuous(space: Any) -> bool:

@@ -123,9 +123,9 @@ def test_infinities_and_nan_come_through():
 
 
 def test_casts():
-    dtypes = torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool
+    dtypes = torch.float32, torch.float64, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool
     for source in dtypes:
-        x = torch.tensor([0, 0.7, 1, 2.5, 200, 255]).to(source)
+        x = torch.tensor([0, 0.7, 1, 2.5, 200, 255]).to(source if source != torch.int8 else torch.uint8).to(source)
         torch.testing.assert_close(*compiled(lambda x: [x.to(dtype, copy=True) for dtype in dtypes], x), rtol=0, atol=0)
 
 

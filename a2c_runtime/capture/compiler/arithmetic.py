@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from a2c_runtime.capture.compiler.code import Code, Unsupported, Vector
+from a2c_runtime.capture.compiler.code import TYPES, Code, Unsupported, Vector
 
 
 def _is_float(x: Vector) -> bool:
@@ -45,6 +45,8 @@ def cast(dtype: str, code: Code, x: Vector) -> Vector:
     if dtype == "bool":
         return compare("ne", code, x, code.constant(0, x))
     result, signed = x._replace(dtype=dtype), x.dtype.startswith("int")
+    if TYPES[dtype] == TYPES[x.dtype]:  # only the sign differs
+        return result
     widens = x.dtype == "bool" or np.dtype(dtype).itemsize > np.dtype(x.dtype).itemsize
     if _is_float(x) and not _is_float(result):
         whole = x._replace(dtype="int64")

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 Index = str | int  # a register or a constant
-TYPES = {"float32": "float", "float64": "double", "int64": "i64", "int32": "i32", "uint8": "i8", "bool": "i1"}
+TYPES = {"float32": "float", "float64": "double", "int64": "i64", "int32": "i32", "bool": "i1"}
+TYPES |= {"int8": "i8", "uint8": "i8"}
 
 
 class Unsupported(Exception):
@@ -80,8 +81,11 @@ class Code:
     def allocate(self, shape: Sequence[int], dtype: str, along: int = -1) -> View:
         """Scratch memory that is contiguous along one axis."""
         moved = np.moveaxis(np.broadcast_to(0, shape), along, -1).shape if shape else (1,)
-        # Rows a power of two apart would compete for the same cache sets.
-        padded = (*moved[:-1], moved[-1] + 16 * (along != -1 and math.prod(moved[:-1]) > 8 and moved[-1] % 128 == 0))
+        length = moved[-1]
+        if along != -1 and math.prod(moved[:-1]) > 8 and length > 16:
+            length += -length % 16  # each row starts a cache line
+            length += 16 * (length % 128 == 0)  # rows a power of two apart would compete for the same cache sets
+        padded = (*moved[:-1], length)
         buffer = Buffer(f"%scratch{len(self.scratch)}", dtype, math.prod(padded))
         self.scratch.append(buffer)
         layout = buffer.elements.reshape(padded)[..., : moved[-1]]
