@@ -73,7 +73,7 @@ def envs(quick: bool) -> RoundSuite:
 
 def jax(quick: bool) -> RoundSuite:
     """Native envs beside a whole run jitted in JAX, over batch sizes, widths and algorithms."""
-    sizes, seconds, cells = [(16, 5), (16, 32), (256, 32), (4096, 32)], 0.3 if quick else 0.6, {}
+    sizes, seconds, cells = [(16, 5), (16, 32), (256, 32), (4096, 32)], 0.3 if quick else 1.5, {}
     grid = [Workload(env_id, *size) for env_id in ("CartPole-v1", "Acrobot-v1", "Pendulum-v1") for size in sizes]
     grid += [Workload(num_envs=num_envs, width=256) for num_envs in (16, 256)]
     grid += [Workload(num_envs=num_envs, algo="ppo") for num_envs in (16, 256)]

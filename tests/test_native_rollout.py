@@ -62,6 +62,14 @@ def test_observations_of_any_type_are_stored(monkeypatch, space):
     assert_same_as_step_by_step(monkeypatch, env_id=register(climb, space), total_timesteps=1000)
 
 
+def test_a_step_may_make_arrays_on_any_thread(monkeypatch):
+    def spread(state, action, obs, rng):
+        obs[:] = np.ones((2, 3)) * action + native.uniform(rng, 0, 1)
+        return obs.sum(), False
+
+    assert_same_as_step_by_step(monkeypatch, env_id=register(spread, spaces.Box(0, 9, (2, 3))), num_envs=64)
+
+
 def test_the_loop_can_take_over_just_before_a_reset(monkeypatch):
     def give_up_linking(run):
         if run.update == 10:  # where `act` is recorded again

@@ -21,8 +21,8 @@ class Scratch(threading.local):
     """Working memory for machine code. Each thread sees its own."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.memory = size, (ctypes.c_char * (size + 64))()
-        self.address = ctypes.byref(self.memory, -ctypes.addressof(self.memory) % 64)
+        self.size, self.memory = size, np.empty(size + 64, np.uint8)  # takes no memory until it is used
+        self.address = ctypes.byref(ctypes.c_char.from_buffer(self.memory.data), -self.memory.ctypes.data % 64)
 
 
 class Call:
