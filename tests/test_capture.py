@@ -284,6 +284,14 @@ def test_a_batch_statistic_is_found_before_it_matters(capture, tiles):
 
 
 @cpu_only
+def test_a_function_that_needs_the_whole_batch_or_takes_more_than_rows_is_not_tiled(capture):
+    x, step = torch.randn(512), torch.tensor(3.0)
+    torch.testing.assert_close(capture(lambda x: x.view(32, 16)[-1].sum(), tiles="sum")(x), x[-16:].sum())
+    torch.testing.assert_close(capture(lambda x, step: x * step, tiles="concat")(x, step), 3 * x)
+    assert capture.eager_functions() == []
+
+
+@cpu_only
 def test_rows_that_only_affect_each_other_later_are_found_at_the_next_audit(capture):
     captured, x = capture(lambda x: x.flip(0), tiles="concat"), torch.zeros(2000, 1)
     captured(x)

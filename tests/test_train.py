@@ -86,7 +86,7 @@ def test_an_edited_copy_runs_its_own_loss_captured(tmp_path):
 def test_a_loss_that_broadcasts_is_an_error(monkeypatch):
     loss = a2c_vec.loss
     monkeypatch.setattr(a2c_vec, "loss", lambda *args: (loss(*args)[0][:, None] + loss(*args)[0], {}))
-    with pytest.raises(UserError, match=r"shape \[(\d+), \1\]"):
+    with pytest.raises(UserError, match=r"\[128, 128\]"):
         train(Cue)
 
 

@@ -4,6 +4,7 @@ import random
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from a2c_runtime.capture.recording import NotCapturable, Program, Recording, rec
 from a2c_runtime.capture.tiles import Tiling, bind_tiles, spreads_a_summary, tile_bounds
 from a2c_runtime.capture.watch import Watch, change_test
 from a2c_runtime.capture.workers import Workers
+from a2c_runtime.errors import UserError
 from a2c_runtime.trees import leaves, map_leaves
 
 Result = TypeVar("Result")
@@ -205,7 +207,6 @@ class Captured:
         signature = _signature(arguments)
         if signature not in self._plans or not self._still_holds(self._plans[signature], arguments):
             self._plans[signature] = self._plan(arguments)
-            self._ready = {}
             self._changed = change_test(graph.watch for plan in self._plans.values() for graph in plan.graphs.values())
         return self._plans[signature]
 
@@ -215,21 +216,30 @@ class Captured:
         return bind_tiles(plan.bind, self.tiles, plan.bounds, tensors, leaves(plan.result), self.owner.workers)
 
     def _plan(self, arguments: tuple) -> _Plan:
-        rows = len(leaves(arguments)[0]) if self.tiles else 0
-        bounds = tile_bounds(rows, self._modules)
+        lengths = {len(tensor) if tensor.ndim else 0 for tensor in leaves(arguments)}
+        bounds = tile_bounds(lengths.pop(), self._modules) if self.tiles and len(lengths) == 1 else []
+        tiled = None
         if len(bounds) > 1:
-            sizes = {b - a for a, b in bounds}
-            graphs: dict[int | None, _Graph] = {size: self._build(_rows(arguments, 0, size)) for size in sorted(sizes)}
-            graph = graphs[max(sizes)]
-            addable = self.tiles == "concat" or len({y.dtype for y in leaves(graph.returned)}) == 1
-            longer = record(self.function, _rows(arguments, 0, bounds[1][1])).program
-            separable = not graph.program.written and not spreads_a_summary(graph.program, longer)
-            if addable and separable and self._rows_are_independent(arguments, bounds):
-                shape = (lambda y: (rows, *y.shape[1:])) if self.tiles == "concat" else (lambda y: y.shape)
-                return _Plan(graphs, map_leaves(lambda y: y.new_empty(shape(y)), graph.returned), bounds)
-            self.owner.say(f"{self.name} runs on the whole batch: in tiles it would give other results")
+            # A function that expects the whole batch can fail in any way. A real fault shows again below.
+            with suppress(RuntimeError, ValueError, IndexError, AssertionError, UserError):
+                tiled = self._tiled_plan(arguments, bounds)
+        if tiled:
+            return tiled
         graph = self._build(arguments)
+        if len(bounds) > 1:
+            self.owner.say(f"{self.name} runs on the whole batch: in tiles it would give other results")
         return _Plan({None: graph}, map_leaves(lambda y: y.new_empty(y.shape), graph.returned))
+
+    def _tiled_plan(self, arguments: tuple, bounds: list[tuple[int, int]]) -> _Plan | None:
+        sizes = sorted({b - a for a, b in bounds})
+        graphs: dict[int | None, _Graph] = {size: self._build(_rows(arguments, 0, size)) for size in sizes}
+        graph, longer = graphs[sizes[-1]], record(self.function, _rows(arguments, 0, bounds[1][1])).program
+        addable = self.tiles == "concat" or len({y.dtype for y in leaves(graph.returned)}) == 1
+        separable = not graph.program.written and not spreads_a_summary(graph.program, longer)
+        if not (addable and separable and self._rows_are_independent(arguments, bounds)):
+            return None
+        shape = (lambda y: (bounds[-1][1], *y.shape[1:])) if self.tiles == "concat" else (lambda y: y.shape)
+        return _Plan(graphs, map_leaves(lambda y: y.new_empty(shape(y)), graph.returned), bounds)
 
     def _rows_are_independent(self, arguments: tuple, bounds: list[tuple[int, int]]) -> bool:
         first, second, both = (
