@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -114,9 +115,25 @@ def test_exponentials_are_as_exact_as_float32(function):
     torch.testing.assert_close(got.double(), function(x.double()), rtol=1e-6, atol=0)
 
 
+def test_erf():
+    x = torch.linspace(-12, 12, 20_001)
+    torch.testing.assert_close(compiled(torch.erf, x)[0][0].double(), x.double().erf(), rtol=0, atol=1e-6)
+
+
+def test_common_layers_and_loss_terms_compile_with_their_gradients():
+    def function(x):
+        x = x.detach().requires_grad_()
+        terms = F.gelu(x), x.softmax(1), x.log_softmax(0), x.logsumexp(1), F.normalize(x), x.norm(1, 1)
+        return [(term.detach(), torch.autograd.grad(term.square().sum(), x)) for term in terms]
+
+    torch.manual_seed(0)
+    torch.testing.assert_close(*compiled(function, 3 * torch.randn(40, 7)), rtol=1e-4, atol=1e-4)
+
+
 def test_infinities_and_nan_come_through():
     def function(x):
-        return x.exp(), x.tanh(), x.clamp(-1, 1), x.relu(), torch.minimum(x, x.flip(0)), x.amax(), x != x, -x, x.log()
+        curves = x.exp(), x.tanh(), x.erf()
+        return curves, x.clamp(-1, 1), x.relu(), torch.minimum(x, x.flip(0)), x.amax(), x != x, -x, x.log()
 
     x = torch.tensor([-torch.inf, -1e9, -0.0, 1.0, torch.nan, 1e9, torch.inf, 0.5])
     torch.testing.assert_close(*compiled(function, x), equal_nan=True)

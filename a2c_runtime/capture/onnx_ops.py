@@ -342,14 +342,11 @@ def extreme(kind: str, g: "Graph", out: Any, x: Symbol, *args: Any) -> Any:
 _REDUCTIONS = {"sum": "Sum", "mean": "Mean", "prod": "Prod", "amax": "Max", "amin": "Min", "any": "Max", "all": "Min"}
 RULES.update({name: partial(reduce, f"Reduce{kind}") for name, kind in _REDUCTIONS.items()})
 RULES.update(
-    logsumexp=partial(reduce, "ReduceLogSumExp"),
     argmax=partial(position, "ArgMax"),
     argmin=partial(position, "ArgMin"),
     max=partial(extreme, "Max"),
     min=partial(extreme, "Min"),
     cumsum=lambda g, out, x, dim, dtype=None: g.op("CumSum", g.cast(x, out.dtype), g.cast(dim, torch.int64)),
-    _softmax=lambda g, out, x, dim, _: g.op("Softmax", x, axis=dim),
-    _log_softmax=lambda g, out, x, dim, _: g.op("LogSoftmax", x, axis=dim),
     topk=lambda g, out, x, k, dim=-1, largest=True, _=True: g.ops("TopK", 2, x, [k], axis=dim, largest=int(largest)),
 )
 
@@ -358,7 +355,9 @@ RULES.update(
 def _norm(g: "Graph", out: Value, x: Symbol, order: float = 2, *args: Any, **kwargs: Any) -> str:
     if order not in (1, 2):
         raise NotCapturable(f"a norm of order {order} has no ONNX form")
-    return reduce(f"ReduceL{int(order)}", g, out, Symbol(g.op("Abs", x), x.shape, x.dtype), *args, **kwargs)
+    sizes = g.op("Abs", x) if order == 1 else g.op("Mul", x, x)
+    total = reduce("ReduceSum", g, out, Symbol(sizes, x.shape, x.dtype), *args, **kwargs)
+    return total if order == 1 else g.op("Sqrt", total)
 
 
 @rule("var")

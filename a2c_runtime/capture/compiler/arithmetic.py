@@ -111,6 +111,18 @@ def tanh(code: Code, x: Vector) -> Vector:
     return binary("div", code, m, add(m, subtract(p, q)))
 
 
+def erf(code: Code, x: Vector) -> Vector:
+    """Formula 7.1.26 of Abramowitz and Stegun, which GELU needs."""
+    if x.dtype != "float32":
+        raise Unsupported("erf of float64")
+    number, fma = partial(code.constant, like=x), partial(code.intrinsic, "fmuladd")
+    t, series = _reciprocal(code, fma(code.intrinsic("fabs", x), number(0.3275911), number(1))), number(0)
+    for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0):
+        series = fma(series, t, number(-coefficient))
+    size = fma(series, exp(code, _negate(code, binary("mul", code, x, x))), number(1))
+    return binary("mul", code, size, _sign(code, x))
+
+
 def _negate(code: Code, x: Vector) -> Vector:
     return binary("sub", code, code.constant(-0.0, x), x)
 
@@ -142,4 +154,5 @@ OPERATIONS: dict[str, Callable[..., Vector]] = {
     "Clip": clip,
     "Exp": exp,
     "Tanh": tanh,
+    "Erf": erf,
 }
