@@ -42,7 +42,8 @@ def test_the_same_state_and_action_give_what_gymnasium_gives(name):
     envs, theirs = make(name, count), gym.make(name).unwrapped
     assert (envs.single_observation_space, envs.single_action_space) == (theirs.observation_space, theirs.action_space)
     envs.reset(seed=0)
-    envs.state[:] = states = rng.uniform(*STATE_RANGES[name], envs.state.shape)
+    states = rng.uniform(*STATE_RANGES[name], (count, len(STATE_RANGES[name][0])))
+    envs.state[:] = np.column_stack([states, np.sin(states[:, 0])]) if name == "Pendulum-v1" else states
     envs.action_space.seed(0)
     actions = envs.action_space.sample()
     if actions.dtype.kind == "f":

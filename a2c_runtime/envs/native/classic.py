@@ -97,14 +97,15 @@ def pendulum_reset(state: ndarray, obs: ndarray, rng: ndarray) -> None:
 def pendulum_step(state: ndarray, action: ndarray, obs: ndarray, rng: ndarray) -> tuple[float, bool]:
     torque, dt = clip(action[0], 2.0), 0.05
     cost = wrap(state[0]) ** 2 + 0.1 * state[1] ** 2 + 0.001 * torque**2
-    state[1] = clip(state[1] + dt * (15.0 * sin(state[0]) + 3.0 * torque), 8.0)
+    state[1] = clip(state[1] + dt * (15.0 * state[2] + 3.0 * torque), 8.0)
     state[0] += dt * state[1]
     pendulum_observe(state, obs)
     return -cost, False
 
 
 def pendulum_observe(state: ndarray, obs: ndarray) -> None:
-    obs[0], obs[1], obs[2] = cos(state[0]), sin(state[0]), state[1]
+    state[2] = sin(state[0])  # kept for the next step, as it is a third of a step's cost
+    obs[0], obs[1], obs[2] = cos(state[0]), state[2], state[1]
 
 
 def car_reset(state: ndarray, obs: ndarray, rng: ndarray) -> None:
@@ -133,7 +134,7 @@ def car_drive(state: ndarray, obs: ndarray, push: float, goal: float) -> bool:
 TASKS = {
     "cartpole:CartPoleEnv": (cartpole_reset, cartpole_step, 4),
     "acrobot:AcrobotEnv": (acrobot_reset, acrobot_step, 4),
-    "pendulum:PendulumEnv": (pendulum_reset, pendulum_step, 2),
+    "pendulum:PendulumEnv": (pendulum_reset, pendulum_step, 3),
     "mountain_car:MountainCarEnv": (car_reset, car_step, 2),
     "continuous_mountain_car:Continuous_MountainCarEnv": (car_reset, continuous_car_step, 2),
 }
