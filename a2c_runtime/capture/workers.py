@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from a2c_runtime.capture.calls import address_of, are_machine_code, call_each, glue, in_turn, listed
 from a2c_runtime.capture.compiler.machine_code import Call, Scratch, foreign
 
-WORTH_A_THREAD = 120e-6  # seconds of work; waking a thread takes a good part of that
+WORTH_A_THREAD = 300e-6  # seconds of work; waking a thread and putting it to sleep take a good part of that
 PATIENCE = 2000  # times that an idle helper offers its core to others before it sleeps: under a millisecond
-SOON = 300e-6  # a helper woken for calls that come this close together stays awake for the next
+SOON, STREAK = 300e-6, 4  # after so many calls that come so close together, a helper would stay awake for more
 
 
 class Workers:
@@ -25,7 +25,7 @@ class Workers:
         self._board = (ctypes.c_int64 * 8)(0, 0, 0, address_of(give_way), PATIENCE)  # laid out in compiler/glue.py
         self._scratches, self._slots = [Scratch(0)] * threads, (ctypes.c_int64 * threads)()
         self._asleep = list(range(threads - 1))
-        self._last_shared = 0.0
+        self._last_shared, self._streak = 0.0, 0
 
     def share(self, calls: Sequence[Callable[[], None]], *then: Callable[[], None]) -> Callable[[], None]:
         """A call that makes all of `calls`, in any order, and `then` in turn."""
@@ -50,7 +50,8 @@ class Workers:
             if len(asleep) <= spare:
                 return call()
             started = time.perf_counter()
-            wanted = useful if started < self._last_shared + SOON else min(useful, int(seconds / WORTH_A_THREAD))
+            self._streak = self._streak + 1 if started < self._last_shared + SOON else 0
+            wanted = useful if self._streak >= STREAK else min(useful, int(seconds / WORTH_A_THREAD))
             for _ in range(wanted - (self.threads - 1 - len(asleep))):
                 self._pool.submit(self._serve, asleep.pop())
             call()
