@@ -18,7 +18,7 @@ CHART = [
     ("envs", Workload("HalfCheetah-v5"), "HalfCheetah"),
     ("envs", speed.PONG, "Pong"),
     ("jax", Workload(), "CartPole, compiled env"),
-    ("jax", Workload("Pendulum-v1", num_steps=5), "Pendulum, compiled: our worst"),
+    ("jax", Workload("Pendulum-v1", num_steps=5), "Pendulum, compiled env"),
 ]
 
 
