@@ -20,7 +20,7 @@ class NativeRollout:
         self._envs = cast("NativeEnvs", rollout.envs)
         self._obs = rollout.seen.buffers[0].array
         self._outcomes = [tensor.numpy() for tensor in rollout.outcomes]
-        self._saved = [(array, array.copy()) for array in self._envs.memory()]
+        self._saved = [(array, array.copy()) for array in self._envs.memory]
         self._raised = np.zeros(1, np.int64)
         self._act: Captured | None = None
         self._version = 0

@@ -218,13 +218,11 @@ class Captured:
     def _plan(self, arguments: tuple) -> _Plan:
         lengths = {len(tensor) if tensor.ndim else 0 for tensor in leaves(arguments)}
         bounds = tile_bounds(lengths.pop(), self._modules) if self.tiles and len(lengths) == 1 else []
-        tiled = None
         if len(bounds) > 1:
             # A function that expects the whole batch can fail in any way. A real fault shows again below.
             with suppress(RuntimeError, ValueError, IndexError, AssertionError, UserError):
-                tiled = self._tiled_plan(arguments, bounds)
-        if tiled:
-            return tiled
+                if tiled := self._tiled_plan(arguments, bounds):
+                    return tiled
         graph = self._build(arguments)
         if len(bounds) > 1:
             self.owner.say(f"{self.name} runs on the whole batch: in tiles it would give other results")

@@ -4,6 +4,7 @@ Tiles and the order in which they are summed depend on shapes alone, so the resu
 any number of threads.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Literal
@@ -27,9 +28,11 @@ def tile_bounds(rows: int, modules: Sequence[nn.Module]) -> list[tuple[int, int]
     """Equal tiles and a remainder: at least two, if there are rows enough for two threads."""
     if any(isinstance(layer, nn.Conv2d) for module in modules for layer in module.modules()):
         size = SMALLEST_TILE  # so many images fill the cache
+    elif rows < 2 * SMALLEST_TILE:
+        size = LARGEST_TILE
     else:
-        size = SMALLEST_TILE * -(-rows // (2 * SMALLEST_TILE)) if rows >= 2 * SMALLEST_TILE else SMALLEST_TILE * 2
-    return list(pairwise([*range(0, rows, min(size, LARGEST_TILE)), rows]))
+        size = min(LARGEST_TILE, SMALLEST_TILE * math.ceil(rows / 2 / SMALLEST_TILE))  # half, in whole registers
+    return list(pairwise([*range(0, rows, size), rows]))
 
 
 def spreads_a_summary(tile: Program, longer: Program) -> bool:
@@ -76,11 +79,11 @@ def bind_tiles(
 
     work = []
     for lane, total in enumerate(totals):
-        latest = torch.empty_like(total)
-        first, later, add = pieces(total), pieces(latest), add_up([total], [total, latest])
-        steps: list[Callable] = []
-        for a, b in bounds[lane::lanes]:
-            tile = [x[a:b] for x in arguments]
-            steps += [bind(tile, later), add] if steps else [bind(tile, first)]
+        first, *later = ([x[a:b] for x in arguments] for a, b in bounds[lane::lanes])
+        steps = [bind(first, pieces(total))]
+        if later:
+            latest = torch.empty_like(total)
+            parts, add = pieces(latest), add_up([total], [total, latest])
+            steps += [call for tile in later for call in (bind(tile, parts), add)]
         work.append(in_turn(steps))
     return workers.share(work, add_up(outputs, totals))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from a2c_runtime.capture.compiler.arithmetic import OPERATIONS, cast, compare, where
-from a2c_runtime.capture.compiler.code import Code, Index, Vector, View
+from a2c_runtime.capture.compiler.code import Buffer, Code, Index, Vector, View
 
 SHORTEST_BATCH = 8  # with fewer rows, a product runs along its inner dimension instead
 
@@ -51,10 +51,13 @@ def rearranged(x: Expression, change: Callable[[np.ndarray], np.ndarray]) -> Exp
     return x._replace(operands=tuple(rearranged(operand, change) for operand in x.operands))
 
 
-def evaluate(code: Code, x: Expression, at: dict[int, Index], axis: int, lanes: int) -> Vector:
+def evaluate(
+    code: Code, x: Expression, at: dict[int, Index], axis: int, lanes: int, held: dict[Buffer, Vector] | None = None
+) -> Vector:
+    """`held` has the values of buffers that are still in registers."""
     if isinstance(x, View):
-        return code.load(x, at, axis, lanes)
-    return x.operation(code, *(evaluate(code, operand, at, axis, lanes) for operand in x.operands))
+        return held[x.buffer] if held and x.buffer in held else code.load(x, at, axis, lanes)
+    return x.operation(code, *(evaluate(code, operand, at, axis, lanes, held) for operand in x.operands))
 
 
 def best_axis(code: Code, views: Sequence[View], axes: Sequence[int]) -> int:
@@ -202,12 +205,6 @@ def _register_groups(code: Code, shape: Sequence[int], most: int) -> Iterator[li
 
 def _write_product(code: Code, product: Product, formula: Expression, target: View) -> View:
     """Write `formula`, in which the product is one operand, to `target`."""
-
-    def finish(x: Expression, at: dict[int, Index], total: Vector) -> Vector:
-        if isinstance(x, View):
-            return total if x.buffer is result.buffer else code.load(x, at, 0, total.lanes)
-        return x.operation(code, *(finish(operand, at, total) for operand in x.operands))
-
     a, b, bias, result = product
     _begin_statement(code, a, b, bias)
     *inner, columns = b.shape
@@ -230,7 +227,7 @@ def _write_product(code: Code, product: Product, formula: Expression, target: Vi
                         spread = code.shuffle(weight, weight, [0] * x.lanes)
                         code.set(total, code.intrinsic("fmuladd", x, spread, code.get(total)))
             for at, total in sums:
-                code.store(target, at, 0, finish(formula, at, code.get(total)))
+                code.store(target, at, 0, evaluate(code, formula, at, 0, total.lanes, {result.buffer: code.get(total)}))
     return target
 
 

@@ -103,8 +103,9 @@ class NativeEnvs(gym.vector.VectorEnv):
             np.ones(num_envs, bool),
             np.zeros(num_envs, bool),
         )
-        self.state, self._rng, _, self.actions, obs, rewards, self._terminated, truncated = self._arrays
-        self._results: Step = obs.reshape(self.observation_space.shape), rewards, self._terminated, truncated, {}
+        self.state, self._rng, elapsed, self.actions, obs, rewards, self._terminated, self._truncated = self._arrays
+        self.memory = self.state, self._rng, elapsed, obs, self._terminated, self._truncated  # what steps depend on
+        self._results: Step = obs.reshape(self.observation_space.shape), rewards, self._terminated, self._truncated, {}
         try:
             self._compile(advance_one(physics))
         except Exception as error:
@@ -130,12 +131,8 @@ class NativeEnvs(gym.vector.VectorEnv):
         words = [len(arrays[0]), self._limit, 0, *(array.ctypes.data for array in (*arrays, *record))]
         return words + [0] * (WORDS - len(words))
 
-    def memory(self) -> list[np.ndarray]:
-        """All that the next steps depend on, besides the actions."""
-        return [self._arrays[n] for n in (0, 1, 2, 4, 6, 7)]
-
     def ended(self) -> np.ndarray:
-        return self._results[2] | self._results[3]
+        return self._terminated | self._truncated
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
