@@ -2,6 +2,9 @@
 
 Edit it as you would any PyTorch script. `train` captures the functions above it, which means that their
 tensor operations are recorded once and replayed without Python. Pass --runner eager to debug them.
+
+The estimators are in gae.py. In a2c_runtime are the loop that steps the envs (rollout.py), the action
+distributions (actions.py), the running statistics (normalisers.py), and Adam and RMSprop (optimizer.py).
 """
 
 import math
@@ -353,6 +356,7 @@ def train(
         whole_episodes = "monte-carlo" in (args.advantage, args.value_target)
         rollout = run.start(agent, optimizer, whole_episodes, args.noise_correlation)
 
+        # With `tiles`, parts of a batch run on separate threads, and their results are concatenated or summed.
         fast_act = capture(act, agent, tiles="concat")
         fast_assess = capture(assess, agent, args, tiles="concat")
         fast_estimate = capture(estimate, agent, args)
