@@ -356,13 +356,12 @@ def train(
         whole_episodes = "monte-carlo" in (args.advantage, args.value_target)
         rollout = run.start(agent, optimizer, whole_episodes, args.noise_correlation)
 
-        # With `tiles`, parts of a batch run on separate threads, and their results are concatenated or summed.
-        fast_act = capture(act, agent, tiles="concat")
-        fast_assess = capture(assess, agent, args, tiles="concat")
+        fast_act = capture(act, agent)
+        fast_assess = capture(assess, agent, args)
         fast_estimate = capture(estimate, agent, args)
         fast_standardise = capture(standardise)
         fast_select = capture(select)
-        fast_gradient = capture(gradient, agent, args, optimizer, tiles="sum")
+        fast_gradient = capture(gradient, agent, args, optimizer)
         fast_step = capture(step, args, optimizer)
         fast_update_normalisers = capture(update_normalisers, agent)
         fast_explained_variance = capture(explained_variance)

@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,16 +11,12 @@ from torch import Tensor
 
 from a2c_runtime.actions import Actions
 from a2c_runtime.buffers import Buffer, ObservationBuffer, all_finite, to_numpy
-from a2c_runtime.capture.captured import Captured
-from a2c_runtime.capture.cuda_runner import graphed
-from a2c_runtime.capture.recording import NotCapturable
 from a2c_runtime.envs import Envs
 from a2c_runtime.episodes import Episodes
 from a2c_runtime.errors import UserError
 from a2c_runtime.exploration import Exploration
 from a2c_runtime.info_log import InfoLog
 from a2c_runtime.machine import memory_bytes
-from a2c_runtime.native_rollout import NativeRollout
 from a2c_runtime.observations import Observations, Stored
 from a2c_runtime.spaces import storage_dtype
 from a2c_runtime.trees import with_leaves
@@ -98,40 +92,15 @@ class Rollout:
         self._replay: tuple[int, Callable[[], None]] | None = None  # with the version of `act` that it is for
         self._make_views()
         self._begin_episodes(first_obs, info)
-        self._native = NativeRollout(self) if self.native and device.type == "cpu" and not whole_episodes else None
 
     def collect(self, act: Act) -> None:
         """Take T steps, each with the actions that `act(observations, noise)` gives."""
         self.collecting = True
         self.exploration.draw()
-        if not (self._native and self._native.collect(act)):
-            self._begin()
-            if self._replay and isinstance(act, Captured) and act.version() == self._replay[0]:
-                self._replay[1]()
-            else:
-                self._take_steps(lambda t: act(*self._inputs[t]))
-                self._replay = self._as_replay(act) if isinstance(act, Captured) else None
-            self._end()
+        self._begin()
+        self._take_steps(lambda t: act(*self._inputs[t]))
+        self._end()
         self.collecting = False
-
-    def _as_replay(self, act: Captured) -> tuple[int, Callable[[], None]] | None:
-        """Once every step has had its call, later rollouts can skip the look-ups."""
-        version, inputs, acted = act.version(), self._inputs, self._acted
-        calls = [call for arguments in inputs if (call := act.bound(*arguments))]
-        if len(calls) < self.num_steps:
-            return None
-
-        def replay_act(t: int) -> Any:
-            if self._inputs is not inputs:  # the env has begun to give masks
-                return act(*self._inputs[t])
-            calls[t]()
-            return acted
-
-        take_steps = partial(self._take_steps, replay_act)
-        if self.native and self.on_gpu and not self.whole_episodes and not self.seen.mask:
-            with suppress(NotCapturable):
-                return version, graphed(take_steps)
-        return version, take_steps
 
     def _begin(self) -> None:
         if self.whole_episodes and not self.live[-1].any():

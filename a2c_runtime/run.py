@@ -169,7 +169,7 @@ class Run:
         # With envs on the GPU, reading the count would wait for it, so that is put off while nothing can be due.
         if self._most_steps >= due or watched or not self.rollout.on_gpu:
             self._attend(due)
-        self.capture.next_update()
+        self.capture.updates += 1
 
     @property
     def return_mean_100(self) -> float | None:

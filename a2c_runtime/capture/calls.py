@@ -1,29 +1,17 @@
-"""Build larger calls from smaller ones. Where every part is machine code, so is the whole."""
+"""Build larger calls of machine code from smaller ones."""
 
 import ctypes
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial, reduce
-from typing import Any, TypeGuard
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from a2c_runtime.capture.compiler.machine_code import Call, Scratch, lanes, loaded, object_file
-
-
-def are_machine_code(calls: Sequence[Callable]) -> TypeGuard[Sequence[Call]]:
-    return all(isinstance(call, Call) for call in calls)
+from a2c_runtime.capture.compiler.machine_code import Call, Scratch, loaded, object_file
 
 
-def in_turn(calls: Sequence[Callable[[], None]]) -> Callable[[], None]:
-    if len(calls) == 1:
-        return calls[0]
-    return listed("in_turn", [], calls) if are_machine_code(calls) else partial(call_each, calls)
-
-
-def call_each(calls: Iterable[Callable]) -> None:
-    for call in calls:
-        call()
+def in_turn(calls: Sequence[Call]) -> Call:
+    return calls[0] if len(calls) == 1 else listed("in_turn", [], calls)
 
 
 def repeated(first: Sequence[Call], second: Sequence[Call], count: int) -> Call:
@@ -58,13 +46,6 @@ def from_numba(function: int, raised: np.ndarray, words: Sequence[int], alive: A
     return Call(glue("from_numba"), [function, raised.ctypes.data, *words], (raised, alive))
 
 
-def add_up(targets: Sequence[Tensor], rows: Sequence[Tensor]) -> Call:
-    """Sum `rows` in order, and deal the sum out among `targets`. A single target may be one of the rows."""
-    engine = _adder(rows[0].numpy().dtype.name, tuple(target.numel() for target in targets), len(rows), lanes())
-    tensors = [*rows, *targets]
-    return Call(engine.get_function_address("run"), [tensor.data_ptr() for tensor in tensors], tensors)
-
-
 def glue(function: str) -> int:
     return _glue().get_function_address(function)
 
@@ -81,22 +62,3 @@ def _glue() -> Any:
         return glue.module()
 
     return loaded(object_file("glue", module))
-
-
-@cache
-def _adder(dtype: str, sizes: tuple[int, ...], count: int, width: int) -> Any:
-    def module() -> str:
-        from a2c_runtime.capture.compiler.arithmetic import OPERATIONS
-        from a2c_runtime.capture.compiler.code import Buffer, Code, View
-        from a2c_runtime.capture.compiler.loops import Expression, Formula, write
-
-        code, start = Code(width), 0
-        buffers = [Buffer(f"%operand{n}", dtype, size) for n, size in enumerate([sum(sizes)] * count + list(sizes))]
-        for target in buffers[count:]:
-            terms: list[Expression] = [View(row, row.elements[start : start + target.size]) for row in buffers[:count]]
-            total = reduce(lambda a, b: Formula(OPERATIONS["Add"], (a, b), dtype), terms)
-            write(code, total, View(target, target.elements))
-            start += target.size
-        return code.module(buffers)[0]
-
-    return loaded(object_file(f"add {dtype} {sizes} {count}", module))

@@ -1,295 +1,289 @@
-"""Record the tensor operations of one eager call as a program with no side effects.
+"""Record the tensor operations of one call, which is otherwise an ordinary eager call.
 
-Every tensor that the call did not make itself (an argument, a weight, a buffer, a global) becomes an
-input, read where it lies at each replay. In-place operations become their pure forms.
+Every tensor that the call did not make itself (an argument, a weight, a buffer, a global) becomes an input,
+read where it lies at each replay. A parameter's `.grad` counts as an argument, and a new one as a result.
 """
 
-import hashlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from a2c_runtime.capture.draws import Draws, OperationMode
+from a2c_runtime.capture.effects import Effect, current
+from a2c_runtime.capture.memories import Memories
+from a2c_runtime.capture.numbers import Number, call_with_numbers, is_number
+from a2c_runtime.capture.program import Node, NotCapturable, Program, Value, branch, needed, other_results, overlapping
+from a2c_runtime.capture.python_state import paused, user_line
 from a2c_runtime.trees import leaves, map_leaves
 
 aten = torch.ops.aten
 
-
-class NotCapturable(Exception):
-    """Why a function has to run eagerly."""
-
-
-@dataclass(frozen=True, slots=True)
-class Value:
-    id: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+FROM_TENSOR = "item"  # the source of a Number that came from Tensor.item
+MOST_NODES = 5000  # compiling more would take longer than most runs
+_READ_VALUES = frozenset("numpy tolist __array__ __repr__ __format__ __dlpack__ __reduce_ex__ apply_ map_".split())
+_READ_MEMORY = frozenset("data_ptr untyped_storage storage __deepcopy__".split())
+_ONE_AT_A_TIME = threading.RLock()  # torch's choice of kernels is process-wide
 
 
-class Node(NamedTuple):
-    op: Any
-    args: tuple
-    kwargs: dict[str, Any]
-    outputs: tuple[Value | None, ...]
+class Recorder(OperationMode):
+    """Use `recording()` once. What stands in the way of a replay is kept in `objection`, and never raised."""
 
-
-@dataclass
-class Program:
-    inputs: dict[Value, int | Tensor]  # an argument's position, or a tensor from outside
-    constants: dict[Value, Tensor]
-    nodes: list[Node]
-    outputs: list[Value]  # what is returned, then the new content of each tensor in `written`
-    written: list[Tensor]
-
-    def operands(self, arguments: Sequence[Any]) -> list[Any]:
-        return [arguments[source] if isinstance(source, int) else source for source in self.inputs.values()]
-
-    def fingerprint(self) -> str:
-        """Differs whenever an operation, its wiring, a constant or a shape does."""
-        positions = [source if isinstance(source, int) else None for source in self.inputs.values()]
-        text = repr((list(self.inputs), positions, list(self.constants), self.nodes, self.outputs))
-        digest = hashlib.sha256(text.encode())
-        for constant in self.constants.values():
-            digest.update(constant.cpu().flatten().view(torch.uint8).numpy().tobytes())
-        return digest.hexdigest()
-
-
-class Recording(NamedTuple):
-    program: Program
-    returned: Any
-    results: list[Tensor]  # the eager answer for each of program.outputs
-
-
-def record(function: Callable, arguments: tuple) -> Recording:
-    """Call `function` on copies of `arguments`, then undo whatever it changed in place."""
-    arguments = map_leaves(lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format), arguments)
-    recorder = _Recorder(leaves(arguments))
-    try:
-        with _plain_kernels(), _PythonReads(), recorder:
-            returned = function(*arguments)
-        if not all(isinstance(leaf, Tensor) for leaf in leaves(returned)):
-            raise NotCapturable("it returns something other than tensors, or tuples and dicts of them")
-        if any(tensor.grad is not None for tensor in recorder.without_grad):
-            raise NotCapturable("it calls backward(); use torch.autograd.grad")
-        program = recorder.program(leaves(returned))
-        return Recording(program, returned, [t.detach().clone() for t in (*leaves(returned), *program.written)])
-    finally:
-        recorder.undo()
-
-
-@dataclass
-class _Memory:
-    """One storage, and the values of the tensors that are known to lie in it."""
-
-    # The tensors that are not views made during the call. Holding them keeps the address from being reused.
-    owners: list[Tensor] = field(default_factory=list)
-    values: dict[tuple, Value] = field(default_factory=dict)
-    origin: str = "call"  # or "argument", or "outside"
-    written: bool = False
-
-
-class _Recorder(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import torch._dynamo, which takes seconds
-
-    def __init__(self, arguments: list[Tensor]) -> None:
+    def __init__(self, device: torch.device, follows_items: bool = False, answers: Sequence[bool] = ()) -> None:
+        """With `follows_items`, Tensor.item gives a Number. `answers` decide the first branches, whatever the data."""
         super().__init__()
-        self.memories: dict[int, _Memory] = {}
-        self.inputs: dict[Value, int | Tensor] = {}
-        self.constants: dict[Value, Tensor] = {}
+        self.device = device  # where Numbers are kept
         self.nodes: list[Node] = []
-        self.originals: list[tuple[Tensor, Tensor]] = []
-        self.without_grad: list[Tensor] = []
-        self.count = 0
-        for position, tensor in enumerate(arguments):
-            self.inputs[self._define(tensor, "argument")] = position
+        self.effects: list[list[Tensor]] = []  # what each gave
+        self.memories = Memories(self.nodes)
+        self.arguments: dict[Value, int] = {}
+        self.constants: dict[Value, Tensor] = {}
+        self.objection: str | None = None
+        self.follows_items, self.reads_items = follows_items, False
+        self.answers, self._asked = list(answers), 0
+        self.pins: dict[Any, str] = {}  # the sources of Numbers whose bare value was needed, and where
+        self.grads: dict[Tensor, Tensor | None] = {}  # of the parameters that were met, as they were then
+        self.uses_grads = False
+        self.differentiates = False  # and so frees autograd's graph
+        self.generators: dict[torch.Generator, Tensor] = {}  # with their states before the call
+
+    def argument(self, tensor: Tensor, position: int) -> Tensor:
+        """The same memory in a storage of its own, so that it is never taken for another argument, or a global."""
+        if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+            self.object("it is given a sparse tensor, or one of a class of its own")
+            return tensor
+        alias = torch.from_dlpack(tensor) if tensor.numel() else tensor.clone()
+        alias = alias.as_strided(tensor.shape, tensor.stride())
+        self.arguments[self.memories.read(alias)] = position
+        return alias
+
+    def take_for_argument(self, tensor: Tensor, position: int) -> None:
+        for value, found in self.memories.inputs.items():
+            if found.layout is tensor.layout and found.is_set_to(tensor):
+                self.arguments.setdefault(value, position)
+
+    def note_effect(self, effect: Effect, tensors: Sequence[Tensor], results: list[Tensor]) -> None:
+        self.effects.append([tensor.clone() for tensor in results])
+        with self._objecting():
+            operands = tuple(map(self._wire, tensors))
+            self.nodes.append(Node(effect, operands, {}, tuple(map(self.memories.define, results)), has_effect=True))
+
+    def number(self, value: float, tensor: Tensor, source: Any) -> Number:
+        def pin(sources: frozenset) -> None:
+            self.pins = dict.fromkeys(sources, user_line()) | self.pins
+
+        return Number(value, tensor, frozenset([source]), pin)
+
+    def object(self, reason: str) -> None:
+        self.objection = self.objection or f"{reason} ({user_line()})"
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        current.recorder = self
+        try:
+            with _ONE_AT_A_TIME, sdpa_kernel(SDPBackend.MATH), _Functions(self), self:
+                yield
+        finally:
+            current.recorder = None
+
+    def program(self, results: Sequence[Tensor]) -> Program:
+        """What was recorded, less the operations that nothing depends on."""
+        if self.objection:
+            raise NotCapturable(self.objection)
+        values, writes = [self.memories.read(tensor) for tensor in results], self.memories.writes()
+        makers = {value: n for n, node in enumerate(self.nodes) for value in node.outputs}
+        roots = [*values, *writes, *writes.values(), *(n for n, node in enumerate(self.nodes) if node.has_effect)]
+
+        def sources(item: int | Value) -> list:
+            return self.nodes[item].operands if isinstance(item, int) else [makers[item]] if item in makers else []
+
+        kept = needed([*self.memories.inputs, *self.constants, *range(len(self.nodes))], roots, sources)
+        inputs = {value: self.memories.inputs[value] for value in kept if value in self.memories.inputs}
+        tensors, written = list(inputs.values()), [n for n, value in enumerate(inputs) if value in writes]
+        for position, others in zip(written, overlapping(tensors, written), strict=True):
+            if len({tensors[n].untyped_storage()._cdata for n in (position, *others)}) > 1:
+                raise NotCapturable("it changes a tensor in place that it also reaches in another way")
+        nodes = [self.nodes[n] for n in kept if isinstance(n, int)]
+        if len(nodes) > MOST_NODES:
+            raise NotCapturable(f"it has {len(nodes):,} tensor operations, and the limit is {MOST_NODES:,}")
+        constants = {value: self.constants[value] for value in kept if value in self.constants}
+        return Program({v: self.arguments.get(v, x) for v, x in inputs.items()}, constants, nodes, values, writes)
+
+    @torch.no_grad()
+    def undo(self) -> Callable[[], None]:
+        """Put tensors, gradients and generators back as they were before the call. Returns what redoes it."""
+        written = [(self.memories.inputs[value].data, old) for value, old in self.memories.originals.items()]
+        after = [(tensor, tensor.clone()) for tensor, _ in written]
+        grads, states = {p: p.grad for p in self.grads}, {g: g.get_state() for g in self.generators}
+        _restore(written, self.grads, self.generators)
+        return lambda: _restore(after, grads, states)
+
+    def meet(self, tensor: Tensor) -> None:
+        if tensor.is_leaf and tensor not in self.grads and not self.memories.is_from_call(tensor):
+            self.grads[tensor] = tensor.grad
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
-        _refuse_impure(op, args, kwargs)
+        with paused(), torch._C.DisableTorchFunction():
+            kwargs, node = kwargs or {}, None
+            if op.namespace != "profiler":
+                with self._objecting():
+                    node = self._before(op, args, kwargs)
+            result = op(*args, **kwargs)
+            if node:
+                with self._objecting():
+                    result = self._after(node, args, kwargs, result)
+            return result
+
+    @contextmanager
+    def _objecting(self) -> Iterator[None]:
+        try:
+            yield
+        except NotCapturable as reason:
+            self.object(str(reason))
+
+    def _before(self, op: Any, args: tuple, kwargs: dict) -> Node | None:
         if op is aten.lift_fresh.default:  # torch.tensor(...)
-            self.constants[self._define(args[0])] = args[0].clone()
-            return op(*args)
-        wired = self._wire((args, kwargs))
-        if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
-            return self._in_place(op, args, kwargs, wired)
-        result = op(*args, **kwargs)
-        tensors = list(result) if isinstance(result, list | tuple) else [result]
-        if not all(tensor is None or isinstance(tensor, Tensor) for tensor in tensors):
-            raise NotCapturable(f"{op} reads a tensor's values in Python")
-        if op.overloadpacket in (aten.as_strided, aten.as_strided_, aten.unfold, aten.diagonal):
-            self._view_of_owner(result)
-        elif len(tensors) > 1 or _layout(tensors[0]) not in self._memory(tensors[0]).values:
-            outputs = tuple(None if tensor is None else self._define(tensor) for tensor in tensors)
-            self.nodes.append(Node(_pure(op), wired[0], wired[1], outputs))
+            self.constants[self.memories.define(args[0])] = args[0].clone()
+            return None
+        draws = torch.Tag.nondeterministic_seeded in op.tags
+        if draws:
+            self._note_generator(args, kwargs)
+        wired = map_leaves(self._wire, (args, kwargs))
+        node = Node(op, *wired, (), _changed_arguments(op, args, kwargs), draws or op.namespace != "aten")
+        for tensor in _changed_tensors(node, args, kwargs):
+            self.memories.prepare_write(tensor)
+        _refuse_dynamic_shapes(op, args, kwargs)
+        return node
+
+    def _after(self, node: Node, args: tuple, kwargs: dict, result: Any) -> Any:
+        if node.op is aten._local_scalar_dense.default:
+            return self._scalar(node.args[0], result)
+        changed = _changed_tensors(node, args, kwargs)
+        others = other_results(result, changed)
+        if not all(tensor is None or isinstance(tensor, Tensor) for tensor in others):
+            if node.name != "is_same_size":
+                raise NotCapturable(f"{node.name} reads a tensor's values in Python")
+        elif torch.Tag.inplace_view in node.op.tags or node.name == "as_strided":
+            if node.name in ("resize_", "resize_as_", "set_"):
+                raise NotCapturable(f"it calls {node.name}")
+            self.memories.read_view(result)
+        elif changed or len(others) != 1 or others[0] is None or not self.memories.is_known(others[0]):
+            contents = [Value(tuple(tensor.shape), tensor.dtype, tensor.stride()) for tensor in changed]
+            outputs = (*contents, *(None if tensor is None else self.memories.define(tensor) for tensor in others))
+            self.nodes.append(node._replace(outputs=outputs, has_effect=node.has_effect or not outputs))
+            for tensor, content in zip(changed, contents, strict=True):
+                self.memories.write(tensor, content)
         return result
 
-    def program(self, returned: list[Tensor]) -> Program:
-        """What was recorded, less the operations that no result depends on."""
-        written = [tensor for tensor, _ in self.originals]
-        outputs = [self._read(tensor) for tensor in (*returned, *written)]
-        needed, nodes = set(outputs), []
-        for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.outputs):
-                nodes.append(node)
-                needed.update(x for x in leaves((node.args, node.kwargs)) if isinstance(x, Value))
-        inputs = {value: source for value, source in self.inputs.items() if value in needed}
-        constants = {value: tensor for value, tensor in self.constants.items() if value in needed}
-        return Program(inputs, constants, nodes[::-1], outputs, written)
+    def _scalar(self, value: Value, result: Any) -> Any:
+        if value.dtype is not torch.bool:
+            raise NotCapturable("it turns a tensor's value into a Python number")
+        self.answers += [result] * (self._asked == len(self.answers))
+        result, self._asked = self.answers[self._asked], self._asked + 1
+        self.nodes.append(Node(branch, (value, result), {}, (), has_effect=True))
+        return result
 
-    def undo(self) -> None:
-        for tensor, original in self.originals:
-            tensor.detach().copy_(original)
-        for tensor in self.without_grad:
-            tensor.grad = None
+    def _wire(self, leaf: Any) -> Any:
+        if isinstance(leaf, torch.ScriptObject | torch.UntypedStorage):
+            raise NotCapturable("it calls an operation that talks to something outside, such as another rank")
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if leaf.requires_grad:
+            self.meet(leaf)
+        return self.memories.read(leaf)
 
-    def _wire(self, argument: Any) -> Any:
-        return map_leaves(lambda leaf: self._read(leaf) if isinstance(leaf, Tensor) else leaf, argument)
-
-    def _memory(self, tensor: Tensor) -> _Memory:
-        return self.memories.setdefault(tensor.untyped_storage().data_ptr(), _Memory())
-
-    def _value(self, shape: Sequence[int], dtype: torch.dtype) -> Value:
-        self.count += 1
-        return Value(self.count, tuple(shape), dtype)
-
-    def _define(self, tensor: Tensor, origin: str = "call") -> Value:
-        memory = self._memory(tensor)
-        if not memory.owners or origin == "outside":
-            memory.owners.append(tensor.detach())
-            memory.origin = origin
-        value = memory.values[_layout(tensor)] = self._value(tensor.shape, tensor.dtype)
-        return value
-
-    def _emit(self, op: Any, args: tuple, shape: Sequence[int], dtype: torch.dtype) -> Value:
-        value = self._value(shape, dtype)
-        self.nodes.append(Node(op, args, {}, (value,)))
-        return value
-
-    def _read(self, tensor: Tensor) -> Value:
-        memory = self._memory(tensor)
-        if known := memory.values.get(_layout(tensor)):
-            return known
-        if memory.written or (memory.owners and memory.origin != "outside"):
-            return self._view_of_owner(tensor)
-        value = self._define(tensor, "outside")
-        self.inputs[value] = tensor
-        if tensor.is_leaf and tensor.requires_grad and tensor.grad is None:
-            self.without_grad.append(tensor)
-        return value
-
-    def _view_of_owner(self, tensor: Tensor) -> Value:
-        """Express any view, or one made before its base was overwritten, as elements of the base."""
-        memory = self._memory(tensor)
-        whole, positions = self._locate(tensor)
-        if positions:
-            whole = self._emit(aten.index_select.default, (whole, 0, positions), positions.shape, tensor.dtype)
-        value = self._emit(aten.reshape.default, (whole, list(tensor.shape)), tensor.shape, tensor.dtype)
-        memory.values[_layout(tensor)] = value
-        return value
-
-    def _locate(self, tensor: Tensor) -> tuple[Value, Value | None]:
-        """The flattened owner of `tensor`'s memory, and where in it `tensor` lies (None: everywhere, in order)."""
-        memory = self._memory(tensor)
-        owner = _sole_owner(memory)
-        size = [owner.numel()]
-        whole = self._emit(aten.reshape.default, (memory.values[_layout(owner)], size), size, owner.dtype)
-        numbers = torch.full((owner.untyped_storage().nbytes() // owner.itemsize,), -1)
-        numbers.as_strided(*_layout(owner)[:3]).copy_(torch.arange(owner.numel()).view(owner.shape))
-        positions = numbers.as_strided(*_layout(tensor)[:3]).flatten()
-        if tensor.dtype != owner.dtype or (positions < 0).any():
-            raise NotCapturable("it changes a tensor in place that overlaps another")
-        if torch.equal(positions, torch.arange(owner.numel())):
-            return whole, None
-        value = self._value(positions.shape, torch.int64)
-        self.constants[value] = positions.to(tensor.device, copy=True)
-        return whole, value
-
-    def _in_place(self, op: Any, args: tuple, kwargs: dict, wired: tuple[tuple, dict]) -> Tensor:
-        tensor, pure = args[0], _pure(op)
-        memory = self._memory(tensor)
-        owner = _sole_owner(memory)
-        if memory.origin == "argument":
-            raise NotCapturable("it changes an argument in place")
-        if memory.origin == "outside" and not memory.written:
-            self.originals.append((owner, owner.clone()))
-        value = changed = self._value(tensor.shape, tensor.dtype)
-        self.nodes.append(Node(pure, *wired, (value,)))
-        if _layout(tensor) != _layout(owner):
-            whole, positions = self._locate(tensor)
-            if positions:
-                flat = self._emit(aten.reshape.default, (value, [-1]), positions.shape, tensor.dtype)
-                value = self._emit(aten.scatter.src, (whole, 0, positions, flat), whole.shape, tensor.dtype)
-            value = self._emit(aten.reshape.default, (value, list(owner.shape)), owner.shape, owner.dtype)
-        memory.values, memory.written = {_layout(owner): value, _layout(tensor): changed}, True
-        return op(*args, **kwargs)
+    def _note_generator(self, args: tuple, kwargs: dict) -> None:
+        device = kwargs.get("device") or next((x.device for x in leaves(args) if isinstance(x, Tensor)), None)
+        generator = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)), None)
+        if generator is None and device and device.type == "cuda":
+            generator = torch.cuda.default_generators[device.index or 0]
+        generator = generator or torch.default_generator
+        if all(generator._cdata != known._cdata for known in self.generators):
+            self.generators[generator] = generator.get_state()
 
 
-def _layout(tensor: Tensor) -> tuple:
-    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+def _restore(contents: list[tuple[Tensor, Tensor]], grads: dict, states: dict) -> None:
+    for tensor, content in contents:
+        tensor.copy_(content)
+    for parameter, grad in grads.items():
+        parameter.grad = grad
+    for generator, state in states.items():
+        generator.set_state(state)
 
 
-def _sole_owner(memory: _Memory) -> Tensor:
-    if len(memory.owners) != 1:
-        raise NotCapturable("it changes a tensor in place that shares memory with another")
-    return memory.owners[0]
+def _changed_arguments(op: Any, args: tuple, kwargs: dict) -> tuple[int | str, ...]:
+    if op.overloadpacket.__name__ in ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"):
+        return (3, 4) if args[5] else ()  # their schemas do not say so
+    if torch.Tag.inplace_view in op.tags or not op._schema.is_mutable:
+        return ()
+    mutable = [(n, x.name) for n, x in enumerate(op._schema.arguments) if x.alias_info and x.alias_info.is_write]
+    return tuple(n if n < len(args) else name for n, name in mutable if n < len(args) or name in kwargs)
 
 
-def _pure(op: Any) -> Any:
-    """aten.add.Tensor for aten.add_.Tensor, and a pure operation for itself."""
-    if not op._schema.is_mutable:
-        return op
-    name = op.overloadpacket.__name__
-    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-    pure = getattr(getattr(aten, name, None), op._overloadname, None)
-    if pure is None or pure._schema.is_mutable or name.startswith("_foreach"):
-        raise NotCapturable(f"{op} works in place")
-    return pure
+def _changed_tensors(node: Node, args: tuple, kwargs: dict) -> list[Tensor]:
+    return leaves([args[key] if isinstance(key, int) else kwargs[key] for key in node.changed])
 
 
-def _refuse_impure(op: Any, args: tuple, kwargs: dict) -> None:
-    """Raise before the operation runs, so that there is nothing to undo."""
-    if torch.Tag.nondeterministic_seeded in op.tags:
-        raise NotCapturable(f"{op} draws random numbers")
-    if "batch_norm" in op.__name__ and any(argument is True for argument in args):
-        raise NotCapturable("batch normalisation updates its statistics")
+def _refuse_dynamic_shapes(op: Any, args: tuple, kwargs: dict) -> None:
     if op.overloadpacket is aten.index:
         if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]):
             raise NotCapturable("it indexes with a mask, so shapes depend on the data; use torch.where")
-    elif torch.Tag.dynamic_output_shape in op.tags:
-        raise NotCapturable(f"the shape of {op} depends on the data")
+    elif torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None:
+        raise NotCapturable(f"the shape of {op.overloadpacket.__name__} depends on the data")
 
 
-class _PythonReads(TorchFunctionMode):
-    """Catches the ways to reach a tensor's values that are not operations."""
+class _Functions(Draws):
+    """Sees what is no tensor operation: Python reading values, `.grad`, and Numbers on their way in."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if getattr(function, "__name__", "") in ("numpy", "tolist", "__array__", "__repr__", "__format__"):
-            raise NotCapturable(f"Tensor.{function.__name__} reads a tensor's values in Python")
-        return (_one_hot if function is torch.nn.functional.one_hot else function)(*args, **(kwargs or {}))
+        recorder, name, kwargs = self.recorder, getattr(function, "__name__", ""), kwargs or {}
+        if Number in types or (recorder.follows_items and any(map(is_number, leaves((args, kwargs))))):
+            inner = super().__torch_function__
+            return call_with_numbers(lambda *a, **k: inner(function, (), a, k), name, args, kwargs)
+        if name in _READ_VALUES or name in _READ_MEMORY:
+            recorder.object(f"it reads a tensor in Python, with {name.strip('_')}")
+        elif name in ("__get__", "__set__", "__delete__") and function.__self__.__name__ == "grad":
+            recorder.uses_grads = True
+            recorder.meet(args[0])
+        elif name in ("backward", "grad"):
+            recorder.differentiates = not (kwargs.get("retain_graph") or kwargs.get("create_graph"))
+            recorder.uses_grads |= name == "backward"
+        elif name in ("__bool__", "item") and args[0].dtype is not torch.bool and args[0].numel() == 1:
+            return bool(args[0] != 0) if name == "__bool__" else self._item(args[0])
+        elif function is torch.nn.functional.one_hot:
+            return _one_hot(*args, **kwargs)
+        with _unfused() if name == "lstm" else nullcontext():
+            return super().__torch_function__(function, types, args, kwargs)
+
+    def _item(self, tensor: Tensor) -> Any:
+        self.recorder.reads_items = True
+        with torch._C._DisableTorchDispatch():
+            value = tensor.item()
+        if not self.recorder.follows_items or isinstance(value, complex):
+            return value
+        return self.recorder.number(value, tensor.detach().to(torch.float64, copy=True).reshape(()), FROM_TENSOR)
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """torch's own reads the values to check their range."""
-    classes = num_classes if num_classes >= 0 else int(tensor.max()) + 1
-    return (tensor.unsqueeze(-1) == torch.arange(classes, device=tensor.device)).long()
+    """torch's own takes the least and the greatest value into Python."""
+    if num_classes < 0 or tensor.dtype is not torch.int64 or not ((tensor >= 0) & (tensor < num_classes)).all():
+        return torch.nn.functional.one_hot(tensor, num_classes)
+    return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long()
 
 
 @contextmanager
-def _plain_kernels() -> Iterator[None]:
-    """No fused attention, and no validation of distributions, which reads values."""
-    distribution = torch.distributions.Distribution
-    validate = distribution._validate_args
-    distribution.set_default_validate_args(False)
+def _unfused() -> Iterator[None]:
+    enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
     try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
+        yield
     finally:
-        distribution.set_default_validate_args(validate)
+        torch._C._set_mkldnn_enabled(enabled)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from a2c_runtime.capture.calls import address_of, are_machine_code, call_each, glue, in_turn, listed
+from a2c_runtime.capture.calls import address_of, glue, in_turn, listed
 from a2c_runtime.capture.compiler.machine_code import Call, Scratch, foreign
 
 WORTH_A_THREAD = 300e-6  # seconds of work; waking a thread and putting it to sleep take a good part of that
@@ -27,22 +27,22 @@ class Workers:
         self._asleep = list(range(threads - 1))
         self._last_shared, self._streak = 0.0, 0
 
-    def share(self, calls: Sequence[Callable[[], None]], *then: Callable[[], None]) -> Callable[[], None]:
-        """A call that makes all of `calls`, in any order, and `then` in turn."""
-        useful = min(self.threads, len(calls)) - 1
-        if not useful:
-            return in_turn([*calls, *then])
-        if not are_machine_code(calls):
-            return in_turn([self._share_in_python(calls, useful), *then])
+    def share(self, calls: Sequence[Call]) -> Call:
+        """A call that makes all of `calls`, in any order, with whichever helpers are awake."""
+        if min(self.threads, len(calls)) == 1:
+            return in_turn(calls)
         shared = listed("share", [ctypes.addressof(self._board)], calls[::-1])
         self._make_room(shared)
-        return self._with_helpers(in_turn([shared, *then]), useful)
+        return shared
 
     def close(self) -> None:
         self._board[4] = 0  # their patience
         self._pool.shutdown()
 
-    def _with_helpers(self, call: Callable[[], None], useful: int) -> Callable[[], None]:
+    def with_helpers(self, call: Call, useful: int) -> Callable[[], None]:
+        """`call`, which wakes up to `useful` helpers when that is worth it."""
+        if not (useful := min(useful, self.threads - 1)):
+            return call
         asleep, spare, seconds = self._asleep, self.threads - 1 - useful, 0.0
 
         def run() -> None:
@@ -69,21 +69,3 @@ class Workers:
             self._scratches = [Scratch(call.scratch.size) for _ in range(self.threads - 1)]
             for helper, scratch in enumerate(self._scratches):
                 self._slots[helper] = address_of(scratch.address)
-
-    def _share_in_python(self, calls: Sequence[Callable], useful: int) -> Callable[[], None]:
-        """For ONNX Runtime, which releases the GIL."""
-        helpers = None
-
-        def run() -> None:
-            nonlocal helpers
-            queue = iter(calls)  # shared, so that a thread that starts late takes less
-            started = time.perf_counter()
-            helping = [self._pool.submit(call_each, queue) for _ in range(helpers or 0)]
-            call_each(queue)
-            for helper in helping:
-                if not helper.cancel():
-                    helper.result()
-            if helpers is None:
-                helpers = min(useful, int((time.perf_counter() - started) / WORTH_A_THREAD))
-
-        return run

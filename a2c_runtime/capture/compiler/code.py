@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from a2c_runtime.capture.compiler.plan import Place
 
 Index = str | int  # a register or a constant
 TYPES = {"float32": "float", "float64": "double", "int64": "i64", "int32": "i32", "bool": "i1"}
@@ -14,7 +17,7 @@ TYPES |= {"int8": "i8", "uint8": "i8"}
 
 
 class Unsupported(Exception):
-    """The graph is left to ONNX Runtime."""
+    """The operation is left to torch's own kernel."""
 
 
 class Vector(NamedTuple):
@@ -34,15 +37,18 @@ class Vector(NamedTuple):
 class Buffer:
     name: str
     dtype: str
-    size: int
+    size: int  # with any gaps between its elements
+    count: int = 0  # of its elements, if it is scratch
+    slot: int | None = None
+    is_iota: bool = False  # then there is no memory, and `name` is the number that it starts from
+    literal: Any = None  # the value of every element, with no memory either
     lines: list[int] = field(default_factory=list)  # the statements that use it
     follows: list["Buffer"] = field(default_factory=list)  # its elements were made from the same ones of these
     lies_in: "Buffer | None" = None  # an output that serves as this scratch
     product: Any = None  # the loops.Product that will fill it, if that is still to be written
 
     def __post_init__(self) -> None:
-        # Never read: one byte an element, so that NumPy works out the offsets and strides of views.
-        self.elements = np.empty(self.size, np.int8)
+        self.elements = element_layout((self.size,), (1,))
 
 
 class View(NamedTuple):
@@ -58,6 +64,10 @@ class View(NamedTuple):
         return self.buffer.dtype
 
     @property
+    def is_virtual(self) -> bool:
+        return self.buffer.is_iota or self.buffer.literal is not None
+
+    @property
     def is_whole(self) -> bool:
         """Whether it is the buffer's elements, in order."""
         return self.layout.size == self.buffer.size and self.layout.flags.c_contiguous
@@ -70,6 +80,7 @@ class Code:
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
         self.scratch: list[Buffer] = []
+        self.operands: list[Buffer] = []
         self.statement = 0
         self._numbers = itertools.count()
 
@@ -80,16 +91,27 @@ class Code:
 
     def allocate(self, shape: Sequence[int], dtype: str, along: int = -1) -> View:
         """Scratch memory that is contiguous along one axis."""
-        moved = np.moveaxis(np.broadcast_to(0, shape), along, -1).shape if shape else (1,)
-        length = moved[-1]
-        if along != -1 and math.prod(moved[:-1]) > 8 and length > 16:
-            length += -length % 16  # each row starts a cache line
-            length += 16 * (length % 128 == 0)  # rows a power of two apart would compete for the same cache sets
-        padded = (*moved[:-1], length)
-        buffer = Buffer(f"%scratch{len(self.scratch)}", dtype, math.prod(padded))
-        self.scratch.append(buffer)
-        layout = buffer.elements.reshape(padded)[..., : moved[-1]]
-        return View(buffer, np.moveaxis(layout, -1, along) if shape else layout.reshape(()))
+        strides, size = scratch_strides(shape, along)
+        self.scratch.append(buffer := Buffer(f"%scratch{len(self.scratch)}", dtype, size, math.prod(shape)))
+        return View(buffer, as_strided(buffer.elements, shape, strides))
+
+    def operand(self, place: Place, shape: Sequence[int], dtype: str) -> View:
+        name, element = f"%operand{next(self._numbers)}", "i8" if dtype == "bool" else TYPES[dtype]
+        self.entry += [
+            f"{name}.tile = mul nsw i64 %tile, {place.tile_step}",
+            f"{name}.lane = mul nsw i64 %lane, {place.lane_step}",
+            f"{name}.steps = add nsw i64 {name}.tile, {name}.lane",
+            f"{name}{'' if place.slot is None else '.offset'} = add nsw i64 {name}.steps, {place.offset}",
+        ]
+        if place.slot is not None:
+            self.entry += [
+                f"{name}.slot = getelementptr ptr, ptr %slots, i64 {place.slot}",
+                f"{name}.base = load ptr, ptr {name}.slot",
+                f"{name} = getelementptr {element}, ptr {name}.base, i64 {name}.offset",
+            ]
+        buffer = Buffer(name, dtype, _span(shape, place.strides), slot=place.slot, is_iota=place.slot is None)
+        self.operands.append(buffer)
+        return View(buffer, as_strided(buffer.elements, shape, place.strides))
 
     # Loops are generators: the caller's `for` body writes the loop's body.
 
@@ -105,6 +127,13 @@ class Code:
         self.lines.append(f"store i64 {following}, ptr {counter}")
         again = self.emit(f"icmp slt i64 {following}, {count * step}")
         self.lines += [f"br i1 {again}, label %{label}, label %{label}end", f"{label}end:"]
+
+    def when(self, condition: Vector) -> Iterator[None]:
+        """For a condition of one lane."""
+        holds, label = self.emit(f"extractelement {condition}, i32 0"), f"when{next(self._numbers)}"
+        self.lines += [f"br i1 {holds}, label %{label}, label %{label}end", f"{label}:"]
+        yield
+        self.lines += [f"br label %{label}end", f"{label}end:"]
 
     def blocks(self, size: int, width: int) -> Iterator[tuple[Index, int]]:
         """(start, width) of the whole blocks in a loop, then of what is left."""
@@ -166,16 +195,23 @@ class Code:
         self.declarations[f"declare {function}({', '.join(x.type for x in operands)})"] = None
         return first._replace(name=self.emit(f"call {function}({', '.join(map(str, operands))})"))
 
-    def load(self, view: View, at: dict[int, Index], axis: int, lanes: int) -> Vector:
-        """`lanes` elements along `axis`, starting at `at`."""
+    def load(self, view: View, at: dict[int, Index], axis: int, lanes: int, shifts: Vector | None = None) -> Vector:
+        """`lanes` elements along `axis`, starting at `at`, each moved on by its own number of elements in `shifts`."""
+        if view.buffer.literal is not None:
+            return self.constant(view.buffer.literal, Vector("", lanes, view.dtype))
+        if view.buffer.is_iota:
+            return self._offsets(view, at, axis, lanes)
         stride, dtype = _stride(view, axis, lanes), "uint8" if view.dtype == "bool" else view.dtype
-        pointer, value = self._pointer(view, at), Vector("poison", 1 if stride == 0 else lanes, dtype)
-        if stride in (0, 1):
+        pointer, value = self._pointer(view, at), Vector("poison", lanes, dtype)
+        if stride in (0, 1) and not shifts:
+            value = value._replace(lanes=lanes if stride else 1)
             value = value._replace(name=self.emit(f"load {value.type}, ptr {pointer}, align 1"))
             value = self.shuffle(value, value, [0] * lanes) if stride == 0 else value
         else:
             for lane in range(lanes):
-                element = self.emit(f"load {TYPES[dtype]}, ptr {self._step(pointer, dtype, lane * stride)}")
+                source = self._step(pointer, dtype, lane * stride)
+                source = self._step(source, dtype, self.emit(f"extractelement {shifts}, i32 {lane}") if shifts else 0)
+                element = self.emit(f"load {TYPES[dtype]}, ptr {source}")
                 value = value._replace(name=self.emit(f"insertelement {value}, {TYPES[dtype]} {element}, i32 {lane}"))
         return Vector(self.emit(f"icmp ne {value}, zeroinitializer"), lanes, "bool") if view.dtype == "bool" else value
 
@@ -193,9 +229,18 @@ class Code:
             )
             self.lines.append(f"store {TYPES[value.dtype]} {element}, ptr {target}")
 
+    def _offsets(self, view: View, at: dict[int, Index], axis: int, lanes: int) -> Vector:
+        first, kind = self.plus(view.buffer.name, offset_in(view.layout)), TYPES[view.dtype]
+        for along, stride in enumerate(view.layout.strides):
+            first = self.emit(f"add i64 {first}, {self.emit(f'mul i64 {at.get(along, 0)}, {stride}')}")
+        first = first if kind == "i64" else self.emit(f"trunc i64 {first} to {kind}")
+        one = Vector(self.emit(f"insertelement <1 x {kind}> poison, {kind} {first}, i32 0"), 1, view.dtype)
+        steps = ", ".join(f"{kind} {lane * _stride(view, axis, lanes)}" for lane in range(lanes))
+        return Vector(self.emit(f"add {self.shuffle(one, one, [0] * lanes)}, <{steps}>"), lanes, view.dtype)
+
     def _pointer(self, view: View, at: dict[int, Index]) -> str:
         view.buffer.lines.append(self.statement)
-        pointer, offset = view.buffer.name, view.layout.ctypes.data - view.buffer.elements.ctypes.data
+        pointer, offset = view.buffer.name, offset_in(view.layout)
         for axis, stride in enumerate(view.layout.strides):
             index = at.get(axis, 0)
             if isinstance(index, int):
@@ -208,12 +253,13 @@ class Code:
         element = "i8" if dtype == "bool" else TYPES[dtype]
         return self.emit(f"getelementptr {element}, ptr {pointer}, i64 {count}") if count else pointer
 
-    def module(self, operands: Sequence[Buffer]) -> tuple[str, int]:
-        """IR for `run(table of the operands' addresses, scratch)`, and the bytes of scratch that it needs."""
-        entry = list(self.entry)
+    def function(self, name: str) -> tuple[str, int]:
+        """IR for `name(table, scratch)`, and the bytes of scratch. The table: the slots' address, a tile, its lane."""
+        entry = ["%slots = load ptr, ptr %table"]
+        for n, word in enumerate(("%tile", "%lane"), 1):
+            entry += [f"{word}.at = getelementptr i64, ptr %table, i64 {n}", f"{word} = load i64, ptr {word}.at"]
+        entry += self.entry
         placed: list[tuple[int, int, int]] = []  # first byte, end, last statement
-        for n, buffer in enumerate(operands):
-            entry += [f"%slot{n} = getelementptr ptr, ptr %table, i64 {n}", f"{buffer.name} = load ptr, ptr %slot{n}"]
         for buffer in sorted((buffer for buffer in self.scratch if buffer.lines), key=lambda buffer: buffer.lines[0]):
             if buffer.lies_in:
                 entry.append(f"{buffer.name} = getelementptr i8, ptr {buffer.lies_in.name}, i64 0")
@@ -225,9 +271,47 @@ class Code:
                     start = max(start, high)
             placed.append((start, start + size, buffer.lines[-1]))
             entry.append(f"{buffer.name} = getelementptr i8, ptr %scratch, i64 {start}")
-        body = ["define void @run(ptr %table, ptr %scratch) nounwind {", *entry, *self.lines, "ret void", "}"]
-        return "\n".join([*self.declarations, *body]), max((high for _, high, _ in placed), default=0)
+        body = [f"define void @{name}(ptr %table, ptr %scratch) nounwind {{", *entry, *self.lines, "ret void", "}"]
+        return "\n".join(body), max((high for _, high, _ in placed), default=0)
 
 
 def _stride(view: View, axis: int, lanes: int) -> int:
     return view.layout.strides[axis] if lanes > 1 else 1
+
+
+def scratch_strides(shape: Sequence[int], along: int) -> tuple[tuple[int, ...], int]:
+    """The strides of scratch that is contiguous along one axis, and its size."""
+    if not shape:
+        return (), 1
+    strides, size = [1] * len(shape), shape[along]
+    if along != -1 and math.prod(shape) > 8 * size and size > 16:
+        size += -size % 16  # each row starts a cache line
+        size += 16 * (size % 128 == 0)  # rows a power of two apart would compete for the same cache sets
+    for axis in reversed(range(len(shape))):
+        if axis != along % len(shape):
+            strides[axis], size = size, size * shape[axis]
+    return tuple(strides), size
+
+
+def element_layout(shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    """Never read: one byte an element, so that NumPy works out the offsets and strides of views."""
+    return as_strided(np.empty(_span(shape, strides), np.int8), shape, strides)
+
+
+def offset_in(layout: np.ndarray) -> int:
+    """From the start of the memory that it is a view of."""
+    base: Any = layout
+    while getattr(base, "base", None) is not None:
+        base = base.base
+    return layout.ctypes.data - base.ctypes.data
+
+
+def neutral(operation: str, dtype: str) -> Any:
+    if operation not in ("max", "min"):
+        return int(operation in ("mul", "and"))
+    limits = (-math.inf, math.inf) if dtype.startswith("float") else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return limits[operation == "min"]
+
+
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    return max(1, 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)))

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from a2c_runtime.capture.compiler.arithmetic import OPERATIONS, cast, compare, where
-from a2c_runtime.capture.compiler.code import Buffer, Code, Index, Vector, View
+from a2c_runtime.capture.compiler.arithmetic import binary, cast, compare, where
+from a2c_runtime.capture.compiler.code import Buffer, Code, Index, Vector, View, neutral, offset_in
+from a2c_runtime.capture.compiler.operations import OPERATIONS
 
 SHORTEST_BATCH = 8  # with fewer rows, a product runs along its inner dimension instead
+LONGEST_FUSED = 16  # terms of a formula that is written out for each of a product's registers
 
 
 class Formula(NamedTuple):
@@ -18,10 +22,7 @@ class Formula(NamedTuple):
     operation: Callable[..., Vector]
     operands: tuple["Expression", ...]
     dtype: str
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.operands[0].shape
+    shape: tuple[int, ...]
 
 
 Expression = Formula | View
@@ -36,41 +37,59 @@ class Product(NamedTuple):
     result: View
 
 
-def views_in(x: Expression) -> Iterator[View]:
-    if isinstance(x, View):
-        yield x
-    else:
-        for operand in x.operands:
-            yield from views_in(operand)
+def terms(x: Expression) -> list[Expression]:
+    """Each part of `x` once, after its operands."""
+    found: dict[int, Expression] = {}
+
+    def visit(term: Expression) -> None:
+        if id(term) not in found:
+            for operand in term.operands if isinstance(term, Formula) else ():
+                visit(operand)
+            found[id(term)] = term
+
+    visit(x)
+    return list(found.values())
 
 
-def rearranged(x: Expression, change: Callable[[np.ndarray], np.ndarray]) -> Expression:
+def views_in(x: Expression) -> list[View]:
+    return [term for term in terms(x) if isinstance(term, View)]
+
+
+def rearranged(x: Expression, change: Callable[[np.ndarray], np.ndarray]) -> Any:
     """Slicing, transposing and broadcasting only change where the operands are read."""
-    if isinstance(x, View):
-        return View(x.buffer, change(x.layout))
-    return x._replace(operands=tuple(rearranged(operand, change) for operand in x.operands))
+    new: dict[int, Expression] = {}
+    for term in terms(x):
+        if isinstance(term, View):
+            new[id(term)] = View(term.buffer, change(term.layout))
+        else:
+            operands = tuple(new[id(operand)] for operand in term.operands)
+            new[id(term)] = term._replace(operands=operands, shape=operands[0].shape)
+    return new[id(x)]
 
 
 def evaluate(
     code: Code, x: Expression, at: dict[int, Index], axis: int, lanes: int, held: dict[Buffer, Vector] | None = None
 ) -> Vector:
     """`held` has the values of buffers that are still in registers."""
-    if isinstance(x, View):
-        return held[x.buffer] if held and x.buffer in held else code.load(x, at, axis, lanes)
-    return x.operation(code, *(evaluate(code, operand, at, axis, lanes, held) for operand in x.operands))
+    values: dict[int, Vector] = {}
+    for term in terms(x):
+        if isinstance(term, Formula):
+            values[id(term)] = term.operation(code, *(values[id(operand)] for operand in term.operands))
+        else:
+            values[id(term)] = (held or {}).get(term.buffer) or code.load(term, at, axis, lanes)
+    return values[id(x)]
 
 
 def best_axis(code: Code, views: Sequence[View], axes: Sequence[int]) -> int:
     """The axis to take vectors along: a long one, on which the operands are contiguous."""
+    stored = [view for view in views if not view.is_virtual]
 
     def cost(axis: int) -> float:
         size = views[0].shape[axis]
-        vectors = math.ceil(size / code.lanes) / size
-        return (
-            vectors * (4 + len(views)) + sum(view.layout.strides[axis] not in (0, 1) for view in views if size > 1) / 2
-        )
+        scattered = sum(view.layout.strides[axis] not in (0, 1) for view in stored if size > 1)
+        return math.ceil(size / code.lanes) / size * (4 + len(stored)) + scattered / 2
 
-    return min(reversed(axes), key=cost, default=-1)
+    return min(axes, key=cost, default=-1)
 
 
 def _positions(code: Code, shape: Sequence[int], axes: Sequence[int], along: int) -> Iterator[tuple[dict, int]]:
@@ -86,7 +105,6 @@ def _positions(code: Code, shape: Sequence[int], axes: Sequence[int], along: int
 def _begin_statement(code: Code, *operands: Expression | None) -> None:
     for view in (view for x in operands if x is not None for view in views_in(x)):
         if product := view.buffer.product:
-            view.buffer.product = None
             _write_product(code, product, product.result, product.result)
     code.statement += 1
 
@@ -96,10 +114,13 @@ def write(code: Code, x: Expression, target: View) -> View:
     if target.is_whole:
         out_of_step = [view.buffer for view in views_in(x) if not view.is_whole]
         target.buffer.follows = [view.buffer for view in views_in(x) if view.buffer not in out_of_step]
-    axes = range(len(target.shape))
-    along = best_axis(code, [target, *views_in(x)], axes)
-    for at, lanes in _positions(code, target.shape, axes, along):
-        code.store(target, at, along, evaluate(code, x, at, along, lanes))
+    flat = target
+    with suppress(ValueError):  # one long loop, if every operand allows it
+        x, flat = (rearranged(y, lambda layout: layout.reshape(-1, copy=False)) for y in (x, target))
+    axes = range(len(flat.shape))
+    along = best_axis(code, [flat, *views_in(x)], axes)
+    for at, lanes in _positions(code, flat.shape, axes, along):
+        code.store(flat, at, along, evaluate(code, x, at, along, lanes))
     return target
 
 
@@ -108,32 +129,39 @@ def in_memory(code: Code, x: Expression, along: int | None = None) -> View:
     if isinstance(x, View) and (along is None or x.shape[along] == 1 or x.layout.strides[along] == 1):
         _begin_statement(code, x)
         return x
-    along = best_axis(code, list(views_in(x)), range(len(x.shape))) if along is None else along
+    along = best_axis(code, views_in(x), range(len(x.shape))) if along is None else along
+    return (along == 0 and _with_its_product(code, x)) or write(code, x, code.allocate(x.shape, x.dtype, along))
+
+
+def _with_its_product(code: Code, x: Expression) -> View | None:
+    """`x` computed as a product in it leaves the registers, if it reads just one, element for element."""
     waiting = [view for view in views_in(x) if view.buffer.product]
-    if len(waiting) == 1 and along == 0:
-        (view,), product = waiting, waiting[0].buffer.product
-        if (view.shape, view.layout.strides) == (product.result.shape, product.result.layout.strides):
-            return _write_product(code, product, x, code.allocate(x.shape, x.dtype, 0))
-    return write(code, x, code.allocate(x.shape, x.dtype, along))
+    if len(waiting) != 1 or len(terms(x)) > LONGEST_FUSED:
+        return None
+    view, product = waiting[0], waiting[0].buffer.product
+    own, theirs = (list(zip(y.shape, y.layout.strides, strict=True)) for y in (view, product.result))
+    long = [pair for pair in theirs if pair[0] > 1]
+    if offset_in(view.layout) or sorted(long) != sorted(pair for pair in own if pair[0] > 1) or own[0] != theirs[0]:
+        return None
+    order = [*map(own.index, long), *(axis for axis, size in enumerate(view.shape) if size == 1)]
+    formula = rearranged(x, lambda layout: layout.transpose(order).reshape(product.result.shape, copy=False))
+    target = _write_product(code, product, formula, code.allocate(product.result.shape, x.dtype, 0))
+    return View(target.buffer, as_strided(target.buffer.elements, view.shape, view.layout.strides))
 
 
 def reduce(code: Code, operation: str, x: Expression, axes: Sequence[int]) -> View:
-    """Add, Max or Min over `axes`, which stay with size 1."""
+    """The reduced axes stay, with size 1."""
     _begin_statement(code, x)
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
-    along, combine = best_axis(code, list(views_in(x)), range(len(x.shape))), OPERATIONS[operation]
-    result = code.allocate([1 if axis in axes else size for axis, size in enumerate(x.shape)], x.dtype, along)
-    limits = (
-        np.array([-np.inf, np.inf]) if x.dtype.startswith("float") else [np.iinfo(x.dtype).min, np.iinfo(x.dtype).max]
-    )
-    neutral = {"Add": 0, "Max": limits[0], "Min": limits[1]}[operation]
+    along, combine = best_axis(code, views_in(x), range(len(x.shape))), OPERATIONS[operation]
+    shape, nothing = [1 if axis in axes else size for axis, size in enumerate(x.shape)], neutral(operation, x.dtype)
+    result = code.allocate(shape, x.dtype, along if along in kept else -1)
     for outer, lanes in _positions(code, x.shape, kept, along):
-        width = lanes if along in kept else code.lanes
-        nothing = code.constant(neutral, Vector("", width, x.dtype))
-        total = code.keep(nothing)
+        width = lanes if along in kept or along < 0 else code.lanes
+        total = code.keep(code.constant(nothing, Vector("", width, x.dtype)))
         for inner, count in _positions(code, x.shape, axes, along):
             value = evaluate(code, x, {**outer, **inner}, along, lanes * count)
-            code.set(total, combine(code, code.get(total), _widened(code, value, width, neutral)))
+            code.set(total, combine(code, code.get(total), _widened(code, value, width, nothing)))
         value = code.get(total)
         while value.lanes > lanes:
             half = value.lanes // 2
@@ -142,40 +170,82 @@ def reduce(code: Code, operation: str, x: Expression, axes: Sequence[int]) -> Vi
     return result
 
 
-def argmax(code: Code, x: Expression, axis: int) -> View:
+def _across(code: Code, x: Expression, axis: int) -> tuple[list[int], int]:
+    """Begins a statement that walks along `axis`: the other axes, and the one of them to take vectors along."""
     _begin_statement(code, x)
     kept = [other for other in range(len(x.shape)) if other != axis]
-    along = best_axis(code, list(views_in(x)), kept)
+    return kept, best_axis(code, views_in(x), kept)
+
+
+def argmax(code: Code, relation: str, x: Expression, axis: int) -> View:
+    """The first of the extremes, where a NaN beats all."""
+    kept, along = _across(code, x, axis)
     result = code.allocate([1 if other == axis else size for other, size in enumerate(x.shape)], "int64", along)
     for at, lanes in _positions(code, x.shape, kept, along):
         best = code.keep(evaluate(code, x, at, along, lanes))
         found, count = (code.keep(code.constant(0, Vector("", lanes, "int64"))) for _ in range(2))
         for index in code.loop(x.shape[axis] - 1):
-            value = evaluate(code, x, {**at, axis: code.plus(index, 1)}, along, lanes)
-            code.set(count, OPERATIONS["Add"](code, code.get(count), code.constant(1, count)))
-            better = compare("gt", code, value, code.get(best))
-            code.set(best, where(code, better, value, code.get(best)))
+            value, old = evaluate(code, x, {**at, axis: code.plus(index, 1)}, along, lanes), code.get(best)
+            code.set(count, binary("add", code, code.get(count), code.constant(1, count)))
+            first_nan = binary("and", code, compare("ne", code, value, value), compare("eq", code, old, old))
+            better = binary("or", code, compare(relation, code, value, old), first_nan)
+            code.set(best, where(code, better, value, old))
             code.set(found, where(code, better, code.get(count), code.get(found)))
         code.store(result, at, along, code.get(found))
     return result
 
 
-def gather(code: Code, x: View, indices: View, axis: int, fault: View) -> View:
-    """The slices of `x` along `axis` at `indices`. One that is out of range is not read, and sets `fault`."""
-    _begin_statement(code, x, indices)
-    result = code.allocate([indices.shape[0] if n == axis else size for n, size in enumerate(x.shape)], x.dtype)
-    others = [n for n in range(len(x.shape)) if n != axis]
-    along, failed = best_axis(code, [x], others), code.keep(Vector("zeroinitializer", 1, "bool"))
-    for position in code.loop(indices.shape[0]):
-        index = cast("int64", code, code.load(indices, {0: position}, 0, 1))
-        zero, size = code.constant(0, index), code.constant(x.shape[axis], index)
-        index = where(code, compare("lt", code, index, zero), OPERATIONS["Add"](code, index, size), index)
-        outside = OPERATIONS["Or"](code, compare("lt", code, index, zero), compare("ge", code, index, size))
-        code.set(failed, OPERATIONS["Or"](code, code.get(failed), outside))
-        source = code.emit(f"extractelement {where(code, outside, zero, index)}, i32 0")
-        for at, lanes in _positions(code, x.shape, others, along):
-            code.store(result, {**at, axis: position}, along, code.load(x, {**at, axis: source}, along, lanes))
-    code.store(fault, {}, 0, OPERATIONS["Or"](code, code.load(fault, {}, 0, 1), code.get(failed)))
+def scan(code: Code, operation: str, x: Expression, axis: int) -> View:
+    kept, along = _across(code, x, axis)
+    result, wide = code.allocate(x.shape, x.dtype, along), "float64" if x.dtype == "float32" else x.dtype  # as in torch
+    for at, lanes in _positions(code, x.shape, kept, along):
+        total = code.keep(code.constant(neutral(operation, wide), Vector("", lanes, wide)))
+        for index in code.loop(x.shape[axis]):
+            value = cast(wide, code, evaluate(code, x, {**at, axis: index}, along, lanes))
+            code.set(total, OPERATIONS[operation](code, code.get(total), value))
+            code.store(result, {**at, axis: index}, along, cast(x.dtype, code, code.get(total)))
+    return result
+
+
+def _shared_axis(code: Code, index: Expression, axis: int, fits: Callable[[int], bool]) -> int:
+    """A long axis along which the index stays the same, so that whole vectors can be moved; or -1."""
+    others = [n for n, size in enumerate(index.shape) if n != axis and size >= code.lanes // 2 and fits(n)]
+    return next((n for n in reversed(others) if not any(view.layout.strides[n] for view in views_in(index))), -1)
+
+
+def _scalar(code: Code, index: Expression, at: dict[int, Index]) -> str:
+    return code.emit(f"extractelement {cast('int64', code, evaluate(code, index, at, 0, 1))}, i32 0")
+
+
+def gather(code: Code, x: Expression, index: Expression, axis: int) -> View:
+    x = write(code, x, code.allocate(x.shape, x.dtype)) if isinstance(x, View) and x.is_virtual else in_memory(code, x)
+    _begin_statement(code, x, index)
+    axes, strides = range(len(x.shape)), x.layout.strides
+    shared = _shared_axis(code, index, axis, lambda n: strides[n] == 1)
+    along = shared if shared >= 0 else best_axis(code, views_in(index), axes)
+    result = code.allocate(index.shape, x.dtype, -1 if along == len(axes) - 1 else along)
+    first = View(x.buffer, np.broadcast_to(x.layout[(slice(None),) * axis + (slice(1),)], index.shape))
+    for at, lanes in _positions(code, index.shape, axes, along):
+        if shared >= 0:
+            value = code.load(x, {**at, axis: _scalar(code, index, at)}, along, lanes)
+        else:
+            picks = cast("int64", code, evaluate(code, index, at, along, lanes))
+            value = code.load(first, at, along, lanes, binary("mul", code, picks, code.constant(strides[axis], picks)))
+        code.store(result, at, along, value)
+    return result
+
+
+def scatter(code: Code, operation: str | None, x: Expression, index: Expression, source: Expression, axis: int) -> View:
+    along = _shared_axis(code, index, axis, lambda _: True)
+    result = write(code, x, code.allocate(x.shape, x.dtype, -1 if along == len(x.shape) - 1 else along))
+    result.buffer.follows = []  # it is not finished in one pass
+    _begin_statement(code, index, source)
+    for at, lanes in _positions(code, index.shape, range(len(x.shape)), along):
+        there, value = {**at, axis: _scalar(code, index, at)}, evaluate(code, source, at, along, lanes)
+        if operation:
+            combine = OPERATIONS["or" if x.dtype == "bool" else operation]
+            value = combine(code, code.load(result, there, along, lanes), value)
+        code.store(result, there, along, value)
     return result
 
 
@@ -206,6 +276,7 @@ def _register_groups(code: Code, shape: Sequence[int], most: int) -> Iterator[li
 def _write_product(code: Code, product: Product, formula: Expression, target: View) -> View:
     """Write `formula`, in which the product is one operand, to `target`."""
     a, b, bias, result = product
+    result.buffer.product = None
     _begin_statement(code, a, b, bias)
     *inner, columns = b.shape
     most, registers = (4, 24) if code.lanes == 16 else (2, 12)
@@ -232,27 +303,31 @@ def _write_product(code: Code, product: Product, formula: Expression, target: Vi
 
 
 def product_along_inner(code: Code, a: View, b: View, bias: Expression | None) -> View:
-    """a @ b + bias as dot products, a register's worth at a time: a weight's gradient sums over the batch."""
+    """a @ b + bias as dot products, a register's worth at a time: a weight's gradient sums over the batch.
+
+    They are [rows, *others, inner] and [*others, inner, columns].
+    """
     _begin_statement(code, a, b, bias)
-    (rows, inner), columns = a.shape, b.shape[1]
+    (rows, *others, inner), columns, last = a.shape, b.shape[-1], len(a.shape) - 1
     result, zero = code.allocate((rows, columns), a.dtype), Vector("zeroinitializer", code.lanes, a.dtype)
     for row, height in code.blocks(rows, code.lanes // 4):
         for column, width in code.blocks(columns, code.lanes // height):
             totals = [code.keep(zero) for _ in range(height * width)]
-            for k, lanes in code.blocks(inner, code.lanes):
+            for k, lanes in _positions(code, (*others, inner), range(last), last - 1):
+                in_a = {axis + 1: index for axis, index in k.items()}
                 left = [
-                    _widened(code, code.load(a, {0: code.plus(row, n), 1: k}, 1, lanes), code.lanes)
+                    _widened(code, code.load(a, in_a | {0: code.plus(row, n)}, last, lanes), code.lanes)
                     for n in range(height)
                 ]
                 for n in range(width):
-                    right = _widened(code, code.load(b, {0: k, 1: code.plus(column, n)}, 0, lanes), code.lanes)
+                    right = _widened(code, code.load(b, k | {last: code.plus(column, n)}, last - 1, lanes), code.lanes)
                     for x, total in zip(left, totals[n::width], strict=True):
                         code.set(total, code.intrinsic("fmuladd", x, right, code.get(total)))
             sums = _sum_each(code, [*map(code.get, totals), *[zero] * (code.lanes - len(totals))])
             for n in range(height):
                 at = {0: code.plus(row, n), 1: column}
                 value = code.shuffle(sums, sums, range(n * width, (n + 1) * width))
-                value = value if bias is None else OPERATIONS["Add"](code, value, evaluate(code, bias, at, 1, width))
+                value = value if bias is None else binary("add", code, value, evaluate(code, bias, at, 1, width))
                 code.store(result, at, 1, value)
     return result
 
@@ -263,7 +338,7 @@ def _sum_each(code: Code, vectors: list[Vector]) -> Vector:
         half = len(vectors) // 2  # each vector holds runs of 2 * half lanes that belong to one sum
         low = [lane for lane in range(2 * code.lanes) if lane // half % 2 == 0]
         vectors = [
-            OPERATIONS["Add"](code, code.shuffle(a, b, low), code.shuffle(a, b, [lane + half for lane in low]))
+            binary("add", code, code.shuffle(a, b, low), code.shuffle(a, b, [lane + half for lane in low]))
             for a, b in zip(vectors[::2], vectors[1::2], strict=True)
         ]
     return vectors[0]

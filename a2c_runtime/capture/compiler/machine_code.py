@@ -1,7 +1,6 @@
 """Build machine code for this CPU, or load it from the cache, and call it."""
 
 import ctypes
-import struct
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -10,11 +9,8 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
-from torch import Tensor
 
 from a2c_runtime.capture.cache import cached
-
-_HEADER = struct.Struct("QQQ")  # bytes of scratch and of constants, and can_fail; the constants and the code follow
 
 
 class Scratch(threading.local):
@@ -49,46 +45,8 @@ def foreign(function: int) -> Any:
     return run
 
 
-def compiled(key: str, model: Callable[[], bytes], overwritten: Sequence[int | None]) -> "Compiled | None":
-    """None if the graph holds something that only ONNX Runtime can do."""
-
-    def build() -> bytes:
-        from a2c_runtime.capture.compiler.code import Unsupported
-        from a2c_runtime.capture.compiler.lowering import lower
-
-        try:
-            ir, constants, scratch_bytes, can_fail = lower(model(), overwritten, lanes())
-        except Unsupported:
-            return b""
-        return _HEADER.pack(scratch_bytes, len(constants), can_fail) + constants + object_file(ir, lambda: ir)
-
-    package = cached(_host() + key, build)
-    return Compiled(package) if package else None
-
-
-class Compiled:
-    def __init__(self, package: bytes) -> None:
-        scratch_bytes, size, self.can_fail = _HEADER.unpack_from(package)
-        self.constants = np.frombuffer(package, np.uint8, size, _HEADER.size).copy()
-        self.scratch, self.engine = Scratch(scratch_bytes), loaded(package[_HEADER.size + size :])
-        self.function = self.engine.get_function_address("run")
-
-    def bind(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
-        constants, tensors = self.constants.copy() if self.can_fail else self.constants, [*inputs, *outputs]
-        addresses = [constants.ctypes.data, *(tensor.data_ptr() for tensor in tensors)]
-        call = Call(self.function, addresses, (self, constants, tensors), self.scratch)
-
-        def checked() -> None:
-            call()
-            if constants[0]:
-                constants[0] = 0
-                raise IndexError("an index is out of range: --runner eager shows where")
-
-        return checked if self.can_fail else call
-
-
 def object_file(key: str, ir: Callable[[], str]) -> bytes:
-    return cached(_host() + key, lambda: _object_file(ir()))
+    return cached(host() + key, lambda: _object_file(ir()))
 
 
 def loaded(code: bytes) -> Any:
@@ -99,8 +57,8 @@ def loaded(code: bytes) -> Any:
     return engine
 
 
-def _host() -> str:
-    return f"{llvmlite.__version__} {_cpu()} {lanes()}"
+def host() -> str:
+    return f"{llvmlite.__version__} {llvm.get_process_triple()} {_cpu()} {lanes()}"
 
 
 @cache

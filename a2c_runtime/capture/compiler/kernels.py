@@ -1,0 +1,297 @@
+"""Give every stage the memory that it reads and writes, and make a plan of them."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+import torch
+
+from a2c_runtime.capture.compiler.code import Code, element_layout, neutral, offset_in, scratch_strides
+from a2c_runtime.capture.compiler.graph import Graph, Primitive, resized
+from a2c_runtime.capture.compiler.lowering import lower
+from a2c_runtime.capture.compiler.machine_code import object_file
+from a2c_runtime.capture.compiler.plan import (
+    CONSTANTS,
+    FIRST_ARGUMENT,
+    EffectCall,
+    Loops,
+    Operand,
+    Place,
+    Plan,
+    TorchCall,
+)
+from a2c_runtime.capture.compiler.stages import TORCH, Stage, Staging
+from a2c_runtime.capture.compiler.tiles import (
+    Rows,
+    Tiled,
+    combination,
+    find_tiles,
+    in_tile,
+    tile_size,
+    with_totals,
+    work,
+)
+from a2c_runtime.capture.compiler.translation import Translation
+from a2c_runtime.capture.memories import contiguous_strides
+from a2c_runtime.capture.program import Program, needed
+
+LANES = 16  # the most threads that can help; each lane combines its own tiles' parts
+WORTH_THREADS = 100_000  # multiplications in a stage
+
+
+def make_plan(program: Program, arguments: int, aliases: Sequence[Sequence[int]], width: int) -> Plan:
+    """`aliases` has, for each input that is written to, the other inputs that may share its memory."""
+    return _Planner(program, arguments, aliases, width).plan()
+
+
+class _Planner:
+    def __init__(self, program: Program, arguments: int, aliases: Sequence[Sequence[int]], width: int) -> None:
+        self.program, self.width = program, width
+        first_result = FIRST_ARGUMENT + arguments
+        self.slots = first_result + len(program.results)
+        inputs = {
+            value: Place(FIRST_ARGUMENT + source if isinstance(source, int) else self._slot(), value.strides)
+            for value, source in program.inputs.items()
+        }
+        translation = Translation(program, list(inputs.values()))
+        graph, self.keys = translation.graph, translation.keys
+        targets = [
+            ("output", Place(first_result + n, contiguous_strides(x.shape))) for n, x in enumerate(program.results)
+        ]
+        targets += [("write", inputs[value]) for value in program.writes]
+        pairs = zip(translation.outputs, targets, strict=True)
+        roots = graph.roots + [graph.add(kind, [x], x.shape, x.dtype, place) for x, (kind, place) in pairs if x.size]
+        self.primitives = needed(graph.primitives, roots, lambda x: x.operands)
+        self.has_checks = any(x.kind == "check" for x in roots)
+        given = [x for x in self.primitives if x.kind == "input" and FIRST_ARGUMENT <= x.setting.slot < first_result]
+        self.direct = translation.direct
+        given += [x for x in self.primitives if x.kind == "result" and x.operands[0].setting in self.direct]
+        self.given, self.tiles = given, find_tiles(self.primitives, given)
+        self.primitives = with_totals(self.primitives, self.tiles)
+        self.staging = Staging(self.primitives, roots, self.tiles, self._layout)
+        self.stage_of = {x: n for n, stage in enumerate(self.staging.stages) for x in stage.members}
+        self.sizes = {
+            count: tile_size(
+                count, [x for x, tiled in self.tiles.items() if tiled.count == count and tiled.rows] or given
+            )
+            for count in {tiled.count for tiled in self.tiles.values()}
+        }
+        self.constants, self.buffers = bytearray(), dict[int, int]()
+        self.places: dict[Primitive, Place] = {}
+        from_torch = [self.place(x).slot for x in self.primitives if x.kind == "result"]  # any may be a view
+        slots = [place.slot for place in inputs.values()]
+        self.aliases = {
+            inputs[value].slot: [*(slots[n] for n in others), *from_torch]
+            for value, others in zip(program.writes, aliases, strict=True)
+        }
+        self.code: list[str] = []
+        self.declarations: dict[str, None] = {}
+        self.scratch_bytes = 0
+
+    def plan(self) -> Plan:
+        steps: list[Loops | TorchCall | EffectCall] = []
+        for stage in self.staging.stages:
+            if stage.kind == TORCH:
+                calls = (x for x in stage.members if x.kind == "torch")
+                steps += [self._effect_call(x) if x.setting in self.direct else self._torch_call(x) for x in calls]
+            else:
+                steps.append(self._loops(stage))
+        ir = "\n".join([*self.declarations, *self.code])
+        code = object_file(ir, lambda: ir) if self.code else b""
+        can_fail = self.has_checks or any(isinstance(step, TorchCall) for step in steps)
+        facts = self.keys, can_fail, self._keeps_rows_apart(steps), self.scratch_bytes
+        return Plan(steps, self.slots, self.buffers, bytes(self.constants), *facts, code)
+
+    def _keeps_rows_apart(self, steps: Sequence[Loops | TorchCall | EffectCall]) -> bool:
+        counts = {step.rows if isinstance(step, Loops) else 0 for step in steps if not isinstance(step, EffectCall)}
+        if len(counts) != 1 or 0 in counts or any(map(self.is_in_parts, self.tiles)):
+            return False
+        rows, readers = Rows(counts.pop(), 0), self.staging.readers
+        outputs = [x for x in self.stage_of if x.kind == "output"]
+        tiled = [x for x in self.stage_of if x in self.tiles and x.kind not in ("output", "check")]
+        return (
+            all(x.shape[0] == rows.count and need == rows for x in self.given for _, need in readers[x])
+            and all(x.shape[0] == rows.count and self.tiles[x].rows == rows for x in outputs)
+            and all(map(self.is_kept_in_tiles, tiled))
+        )
+
+    def lanes(self, count: int) -> int:
+        return min(LANES, math.ceil(count / self.sizes[count]))
+
+    def is_handed_on(self, x: Primitive) -> bool:
+        return any(self.stage_of[reader] != self.stage_of[x] for reader, _ in self.staging.readers[x])
+
+    def is_kept_in_tiles(self, x: Primitive) -> bool:
+        """Then it is stored as tiles have it, with the rows last."""
+        return x in self.stage_of and all(self.staging.stays_in_tile(x, rows) for _, rows in self.staging.readers[x])
+
+    def is_in_parts(self, x: Primitive) -> bool:
+        return x in self.tiles and self.tiles[x].rows is None
+
+    def place(self, x: Primitive) -> Place:
+        if x.kind in ("input", "output", "write") and isinstance(x.setting, Place):
+            return x.setting
+        if x not in self.places:
+            self.places[x] = self._new_place(x)
+        return self.places[x]
+
+    def _new_place(self, x: Primitive) -> Place:
+        strides, itemsize = self._layout(x).strides, getattr(torch, x.dtype).itemsize
+        if x.kind == "constant":
+            self.constants += bytes(-len(self.constants) % 8) + x.setting
+            return Place(CONSTANTS, strides, len(self.constants) // itemsize - x.size)
+        place, size = Place(self._slot(), strides), x.size
+        if self.is_in_parts(x):
+            step = x.size + -x.size % 64  # no two threads write to one cache line
+            place, size = place._replace(strides=(1,), lane_step=step), step * self.lanes(self.tiles[x].count)
+        elif x.kind != "output" and self.is_kept_in_tiles(x) and (rows := self.tiles[x].rows):
+            step = scratch_strides(rows.in_tile(x.shape, self.sizes[rows.count]), 0)[1]
+            place, size = place._replace(tile_step=step), step * math.ceil(rows.count / self.sizes[rows.count])
+        if x.kind not in ("result", "output"):
+            self.buffers[self.slots - 1] = size * itemsize
+        return place
+
+    def _slot(self) -> int:
+        self.slots += 1
+        return self.slots - 1
+
+    def _layout(self, x: Primitive) -> np.ndarray:
+        if x.kind == "result":
+            return element_layout(x.shape, self.program.nodes[x.operands[0].setting].outputs[x.setting].strides)  # type: ignore[union-attr]
+        return element_layout(x.shape, x.setting.strides if x.kind == "input" else contiguous_strides(x.shape))
+
+    def _effect_call(self, call: Primitive) -> EffectCall:
+        node = self.program.nodes[call.setting]
+        results = {x.setting: x for x, _ in self.staging.readers[call] if x.kind == "result"}
+        own = [*call.operands[: len(node.operands)], *map(results.get, range(len(node.outputs)))]
+        return EffectCall(call.setting, [(self.place(x).slot or 0) if x else self._slot() for x in own])
+
+    def _torch_call(self, call: Primitive) -> TorchCall:
+        operands, last_uses = [], []
+        for x in call.operands[: len(self.program.nodes[call.setting].operands)]:
+            base, layout = self.staging.located(x)
+            place = self.place(base)
+            assert place.slot is not None
+            own = x is base and x.kind == "result"
+            view = None if own else (x.shape, layout.strides, place.offset + offset_in(layout))
+            operands.append(Operand(place.slot, x.dtype, view))
+            readers = [reader for reader, _ in self.staging.readers[base]]
+            if base.kind == "result" and call is max(
+                readers, key=lambda y: (self.stage_of[y], y.kind == "torch" and y.setting)
+            ):
+                last_uses.append(place.slot)
+        results = []
+        for x, _ in self.staging.readers[call]:
+            if x.kind == "result":
+                by_strides = any(y.kind != "torch" or self._reads_a_view(y, x) for y, _ in self.staging.readers[x])
+                results.append((x.setting, self.place(x).slot or 0, by_strides))
+        return TorchCall(call.setting, operands, results, last_uses)
+
+    def _reads_a_view(self, call: Primitive, base: Primitive) -> bool:
+        return any(x is not base and self.staging.located(x)[0] is base for x in call.operands)
+
+    def _loops(self, stage: Stage) -> Loops:
+        if not stage.kind:
+            return Loops((self._kernel(stage, 0),) * 2)
+        size = self.sizes[stage.kind]
+        full, rest = self._kernel(stage, size), stage.kind % size
+        kernels = full, self._kernel(stage, rest) if rest else full
+        return Loops(kernels, stage.kind, size, self.lanes(stage.kind), sum(map(work, stage.members)) >= WORTH_THREADS)
+
+    def _kernel(self, stage: Stage, size: int) -> str:
+        code, name = Code(self.width), f"kernel{len(self.code)}"
+        lower(_Kernel(self, stage, size).graph, code, self.aliases, self.has_checks)
+        text, scratch_bytes = code.function(name)
+        self.code.append(text)
+        self.declarations |= code.declarations
+        self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
+        return name
+
+
+class _Kernel:
+    """The graph of one stage, for one tile of `size` rows or for the whole."""
+
+    def __init__(self, planner: _Planner, stage: Stage, size: int) -> None:
+        self.planner, self.staging, self.size, self.graph = planner, planner.staging, size, Graph()
+        self.values: dict[tuple[Primitive, Rows | None], Primitive] = {}
+        for x in stage.members:
+            tiled = planner.tiles.get(x)
+            rows = tiled and tiled.rows
+            operands = [self._value(*pair) for pair in zip(x.operands, self.staging.needs(x), strict=True)]
+            if x.kind == "check":
+                operands[0].check()
+            elif x.kind in ("output", "write"):
+                self._store(x.kind, operands[0], x.shape, planner.place(x), rows)
+            elif tiled and not rows:
+                self._store_part(x, in_tile(self.graph, x, tiled, size, operands))
+            else:
+                value = self.values[x, rows] = self._computed(x, rows, operands)
+                if planner.is_kept_in_tiles(x) and planner.is_handed_on(x):
+                    self._store("output", value, value.shape, self._tile_place(x, value.shape), None)
+                elif planner.is_handed_on(x):
+                    self._store("output", value, x.shape, planner.place(x), rows)
+
+    def _value(self, x: Primitive, rows: Rows | None) -> Primitive:
+        if (x, rows) not in self.values:
+            if (needs := self.staging.derivation(x, rows)) is None:
+                self.values[x, rows] = self._loaded(x, rows)
+            else:
+                operands = [self._value(*pair) for pair in zip(x.operands, needs, strict=True)]
+                self.values[x, rows] = self._computed(x, rows, operands)
+        return self.values[x, rows]
+
+    def _computed(self, x: Primitive, rows: Rows | None, operands: list[Primitive]) -> Primitive:
+        if x.kind == "iota":
+            return self._input(x, Place(None, contiguous_strides(x.shape)), rows)
+        if x.kind in ("reshape", "total"):
+            return operands[0].reshape(rows.in_tile(x.shape, self.size) if rows else x.shape)
+        if rows:
+            return in_tile(self.graph, x, Tiled(rows.count, rows, []), self.size, operands)
+        return self.graph.add(x.kind, operands, x.shape, x.dtype, x.setting)
+
+    def _loaded(self, x: Primitive, rows: Rows | None) -> Primitive:
+        planner = self.planner
+        if planner.is_in_parts(x):
+            place = planner.place(x)
+            lanes = (Place(place.slot, (1,), n * place.lane_step) for n in range(planner.lanes(planner.tiles[x].count)))
+            parts = [self.graph.add("input", [], (x.size,), x.dtype, lane) for lane in lanes]
+            return reduce(lambda a, b: a.map(combination(x), b), parts).reshape(x.shape)
+        if rows and planner.is_kept_in_tiles(x):
+            shape = rows.in_tile(x.shape, self.size)
+            return self.graph.add("input", [], shape, x.dtype, self._tile_place(x, shape))
+        base, layout = self.staging.located(x)
+        place = planner.place(base)
+        return self._input(x, Place(place.slot, layout.strides, place.offset + offset_in(layout)), rows)
+
+    def _tile_place(self, x: Primitive, shape: Sequence[int]) -> Place:
+        return self.planner.place(x)._replace(strides=scratch_strides(shape, 0)[0])
+
+    def _input(self, x: Primitive, place: Place, rows: Rows | None) -> Primitive:
+        shape, place = self._sliced(x.shape, place, rows)
+        return self.graph.add("input", [], shape, x.dtype, place).reshape(
+            rows.in_tile(x.shape, self.size) if rows else shape
+        )
+
+    def _sliced(self, shape: tuple[int, ...], place: Place, rows: Rows | None) -> tuple[tuple[int, ...], Place]:
+        """Where a tile lies in the whole, with the axes outside and inside the rows kept apart."""
+        if not rows:
+            return shape, place
+        axis, strides = rows.axis, place.strides
+        step = strides[axis] * rows.inner
+        strides = (step, *strides[:axis], step * rows.count, *strides[axis:])
+        shape = (self.size, *shape[:axis], rows.outer(shape), *resized(shape, axis, rows.inner)[axis:])
+        return shape, place._replace(strides=strides, tile_step=step * self.planner.sizes[rows.count])
+
+    def _store(self, kind: str, value: Primitive, shape: tuple[int, ...], place: Place, rows: Rows | None) -> None:
+        shape, place = self._sliced(shape, place, rows)
+        self.graph.roots.append(self.graph.add(kind, [value.reshape(shape)], shape, value.dtype, place))
+
+    def _store_part(self, x: Primitive, part: Primitive) -> None:
+        count, place, part = self.planner.tiles[x].count, self.planner.place(x), part.reshape([x.size])
+        if count > self.planner.lanes(count) * self.planner.sizes[count]:
+            tile = self.graph.add("input", [], (), "int32", Place(None, (), tile_step=1))
+            earlier = self.graph.add("input", [], part.shape, x.dtype, place)
+            is_first = tile < self.planner.lanes(count)
+            part = is_first.where(neutral(combination(x), x.dtype), earlier).map(combination(x), part)
+        self._store("output", part, part.shape, place, None)

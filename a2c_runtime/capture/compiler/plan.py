@@ -1,0 +1,61 @@
+"""What compiling gives: machine code, and the steps that run it. Every tensor lies at the address in some slot."""
+
+from typing import NamedTuple
+
+CONSTANTS, FAULT, KEYS, FIRST_ARGUMENT = range(4)  # slots; then come the results, the outside tensors and the buffers
+
+
+class Place(NamedTuple):
+    """Counted in elements."""
+
+    slot: int | None  # None for an iota, whose elements are their own offsets
+    strides: tuple[int, ...]
+    offset: int = 0
+    tile_step: int = 0
+    lane_step: int = 0
+
+
+class Loops(NamedTuple):
+    """A stage in machine code. Tile n belongs to lane n % lanes, and a lane's tiles run in turn."""
+
+    kernels: tuple[str, str]  # for a full tile, and for the last one
+    rows: int = 0  # 0 if it is not tiled
+    tile_size: int = 1
+    lanes: int = 1
+    is_worth_threads: bool = False
+
+    @property
+    def tiles(self) -> int:
+        return max(1, -(-self.rows // self.tile_size))
+
+
+class Operand(NamedTuple):
+    slot: int
+    dtype: str
+    view: (
+        tuple[tuple[int, ...], tuple[int, ...], int] | None
+    )  # shape, strides and offset; None for the slot's own tensor
+
+
+class TorchCall(NamedTuple):
+    node: int
+    operands: list[Operand]
+    results: list[tuple[int, int, bool]]  # which output, its slot, and whether its strides must be as recorded
+    last_uses: list[int]  # slots of earlier results that can be let go
+
+
+class EffectCall(NamedTuple):
+    node: int
+    slots: list[int]  # of its own inputs, then its own outputs
+
+
+class Plan(NamedTuple):
+    steps: list[Loops | TorchCall | EffectCall]
+    slots: int
+    buffers: dict[int, int]  # bytes, by slot
+    constants: bytes
+    keys: int  # random words to draw before the first step
+    can_fail: bool
+    keeps_rows_apart: bool  # row n of every result and effect depends on row n of the arguments and effects alone
+    scratch_bytes: int
+    code: bytes

@@ -1,0 +1,165 @@
+"""From a recorded program to one graph of primitives, in which what has no rule is left to torch's own kernel."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+
+from a2c_runtime.capture.compiler import layers  # noqa: F401  its rules, and those of indexing.py
+from a2c_runtime.capture.compiler.code import TYPES, Unsupported
+from a2c_runtime.capture.compiler.graph import Graph, Primitive
+from a2c_runtime.capture.compiler.plan import KEYS, Place
+from a2c_runtime.capture.compiler.rules import RULES, Out
+from a2c_runtime.capture.effects import Effect, FixedEffect
+from a2c_runtime.capture.program import Node, NotCapturable, Program, Value, other_results
+from a2c_runtime.capture.recording import Recorder
+from a2c_runtime.trees import leaves
+
+# These take their formulas from torch's own definitions in terms of simpler operations.
+DECOMPOSED = frozenset(
+    """binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits celu elu elu_backward frac
+    gelu gelu_backward glu glu_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh
+    hardtanh_backward huber_loss huber_loss_backward log_sigmoid_forward log_sigmoid_backward logaddexp logit
+    logit_backward mish mish_backward mse_loss mse_loss_backward nan_to_num nll_loss_forward nll_loss_backward
+    _prelu_kernel _prelu_kernel_backward roll silu_backward smooth_l1_loss smooth_l1_loss_backward threshold""".split()
+)
+LARGE = 1 << 15  # elements of a result which is better left with torch than handed to and fro
+_HEAVY = ("mm", "addmm", "bmm", "convolution", "convolution_backward")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Translation:
+    def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
+        """`inputs` are the settings of the input primitives."""
+        self.graph, self.keys, self._with_torch = Graph(), 0, set[Primitive]()
+        # A CNN that torch has to do part of is quickest there throughout.
+        images = (node for node in program.nodes if any(x and len(x.shape) == 4 for x in node.outputs[:1]))
+        self._convolves = all(_base_name(node) in (*RULES, *DECOMPOSED) for node in images) and not any(
+            node.name == "convolution_backward" for node in program.nodes
+        )
+        pairs = zip(program.inputs, inputs, strict=True)
+        known = self._start(program, [self._new("input", [], value, setting) for value, setting in pairs])
+        last_effect: list[Primitive] = []
+        effects = Counter(node.op for node in program.nodes if isinstance(node.op, FixedEffect))
+        self.direct = {n for n, node in enumerate(program.nodes) if effects[node.op] == 1}  # others work on copies
+        for position, node in enumerate(program.nodes):
+            if is_key(node) and not last_effect:  # so all of them can be drawn ahead, at once
+                known[node.outputs[0]] = self.graph.add("input", [], (2,), "int32", Place(KEYS, (1,), self.keys))
+                self.keys += 2
+                continue
+            operands = [known[value] for value in node.operands]
+            roots = len(self.graph.roots)
+            try:
+                results = self._compiled(node, operands)
+            except Unsupported:
+                del self.graph.roots[roots:]
+                if position in self.direct:
+                    operands = [
+                        self.graph.add("output", [x], x.shape, x.dtype, (position, n)) for n, x in enumerate(operands)
+                    ]
+                # Nothing that cannot be taken back happens before the checks that came first have passed.
+                earlier = self.graph.roots if isinstance(node.op, Effect) else last_effect * node.has_effect
+                call = self.graph.add("torch", [*operands, *earlier], (), "", position)
+                results = [value and self._new("result", [call], value, n) for n, value in enumerate(node.outputs)]
+                if node.has_effect:
+                    self.graph.roots += (last_effect := [call])
+                if node.name in _HEAVY or not self._with_torch.isdisjoint(operands):
+                    self._with_torch.update(x for x in results if x and (x.size >= LARGE or x.ndim == 4))
+            known.update(zip(node.outputs, results, strict=True))
+        self.outputs = [known[value] for value in (*program.results, *program.writes.values())]
+        if unknown := [x.dtype for x in self.outputs if x.dtype not in TYPES]:
+            raise NotCapturable(f"it returns or changes a tensor of {unknown[0]}")
+
+    def _new(self, kind: str, operands: list[Primitive], value: Value, setting: Any) -> Primitive:
+        return self.graph.add(kind, operands, value.shape, dtype_name(value.dtype), setting)
+
+    def _start(self, program: Program, inputs: Sequence[Primitive]) -> dict[Any, Primitive]:
+        known: dict[Any, Primitive] = dict(zip(program.inputs, inputs, strict=True))
+        for value, tensor in program.constants.items():
+            content = tensor.flatten().contiguous().view(torch.uint8).numpy().tobytes()
+            known[value] = self._new("constant", [], value, content)
+        return known
+
+    def _compiled(self, node: Node, operands: list[Primitive]) -> list[Any]:
+        name = _base_name(node)
+        stays = not self._with_torch.isdisjoint(operands) and name not in ("mm", "addmm", "cat")
+        if stays or (name == "convolution" and not self._convolves):
+            raise Unsupported("it is quicker in torch")
+        if node.has_effect and (node.outputs or isinstance(node.op, Effect)):
+            raise Unsupported("a draw, or an effect")
+        args, kwargs = node.wired(operands)
+        outs = [value and Out(self.graph, value.shape, dtype_name(value.dtype)) for value in node.outputs]
+        if node.name.startswith("_foreach_"):
+            kwargs.pop("dtype", None)
+            each = ([x[n] if isinstance(x, list) else x for x in args] for n in range(len(outs)))
+            scalars = {"value": args.pop()} if name in ("addcmul", "addcdiv") and len(args) == 4 else {}
+            if any(isinstance(x, list | Primitive) for x in scalars.values()):
+                raise Unsupported("a factor for each tensor")
+            return [self._by_rule(name, [out], a, kwargs | scalars)[0] for out, a in zip(outs, each, strict=True)]
+        if name in DECOMPOSED and "out" not in kwargs:
+            return self._decomposed(node, name, operands, outs)
+        if set(node.changed) & set(kwargs):
+            if node.changed != ("out",):
+                raise Unsupported("several given outputs")
+            del kwargs["out"]
+        return self._by_rule(name, outs, args, kwargs)
+
+    def _by_rule(self, name: str, outs: list[Any], args: list, kwargs: dict[str, Any]) -> list[Any]:
+        tensors = [x for x in leaves((args, kwargs)) if isinstance(x, Primitive)]
+        has_empties = name in ("cat", "native_batch_norm", "native_batch_norm_backward")
+        if name not in RULES or any(x.dtype not in TYPES for x in (*tensors, *filter(None, outs))):
+            raise Unsupported(name)
+        if not all(
+            math.prod(x.shape)
+            for x in (*filter(None, outs[:1] if has_empties else outs), *([] if has_empties else tensors))
+        ):
+            raise Unsupported("an empty tensor")
+        results = RULES[name](outs[0] if len(outs) == 1 else outs, *args, **kwargs)
+        return _fitted(outs, results)
+
+    def _decomposed(self, node: Node, name: str, operands: list[Primitive], outs: list[Any]) -> list[Any]:
+        pure = getattr(getattr(torch.ops.aten, name), node.op._overloadname, None)
+        if pure not in decomposition_table or not all(x.size and x.dtype in TYPES for x in operands):
+            raise Unsupported(name)
+        recorder = Recorder(torch.device("cpu"))
+        blanks = [torch.zeros(value.shape, dtype=value.dtype, device="cpu") for value in node.operands]
+        args, kwargs = node.wired([recorder.argument(blank, n) for n, blank in enumerate(blanks)])
+        with recorder.recording():
+            results = other_results(decomposition_table[pure](*args, **kwargs), [])
+        wanted = [n for n, out in enumerate(outs) if out and math.prod(out.shape)]
+        try:
+            program = recorder.program([results[n] for n in wanted])
+        except NotCapturable as reason:
+            raise Unsupported(name) from reason
+        known = self._start(program, program.operands(operands))
+        for inner in program.nodes:
+            known.update(zip(inner.outputs, self._compiled(inner, [known[x] for x in inner.operands]), strict=True))
+        found = dict(zip(wanted, (known[value] for value in program.results), strict=True))
+        return _fitted(outs, [found.get(n) for n in range(len(outs))])
+
+
+def is_key(node: Node) -> bool:
+    """Whether it is the draw that draws.uniform makes."""
+    drawn = node.op is torch.ops.aten.random_.default and not node.kwargs and node.outputs[0]
+    return bool(drawn and (drawn.shape, drawn.dtype) == ((2,), torch.int32))
+
+
+def _fitted(outs: list[Any], results: Any) -> list[Any]:
+    """In the recorded types and shapes, which in-place operations and broadcasting can widen."""
+    results = results if isinstance(results, list) else [results] if outs else []
+    pairs = zip(outs, results, strict=True)
+    return [out and out.filled(result if math.prod(out.shape) else 0) for out, result in pairs]
+
+
+def _base_name(node: Node) -> str:
+    """add for add_, _foreach_add_ and add itself."""
+    name = node.name.removeprefix("_foreach_")
+    if getattr(node.op, "namespace", "aten") not in ("aten", "prims"):
+        return ""
+    return f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")

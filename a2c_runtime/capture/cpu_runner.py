@@ -1,0 +1,204 @@
+"""Run a program on the CPU: compiled stages, with torch's own kernels between them for what the compiler lacks."""
+
+import ctypes
+import pickle
+import struct
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from a2c_runtime.capture import calls
+from a2c_runtime.capture.cache import cached
+from a2c_runtime.capture.compiler.machine_code import Call, Scratch, host, lanes, loaded
+from a2c_runtime.capture.compiler.plan import CONSTANTS, FAULT, FIRST_ARGUMENT, KEYS, EffectCall, Loops, Plan, TorchCall
+from a2c_runtime.capture.effects import Effect, current
+from a2c_runtime.capture.program import Program, overlapping
+from a2c_runtime.capture.workers import Workers
+
+address_of = Tensor.data_ptr
+
+
+class _Abandoned(Exception):
+    """A check has failed, so the call is not the one that was recorded."""
+
+
+class CpuRunner:
+    def __init__(self, program: Program, arguments: Sequence[Tensor], generators: Sequence[Any], workers: Workers):
+        self.program, self.workers = program, workers
+        self._aliases, self._apart = self._find_aliases(arguments), set[tuple]()
+        self.plan = plan = _plan(program, len(arguments), self._aliases)
+        self._engine, self._scratch = loaded(plan.code) if plan.code else None, Scratch(plan.scratch_bytes)
+        self.fault, self.keys = bytearray(1), torch.zeros(plan.keys, dtype=torch.int32, device="cpu")
+        self.generators = generators if plan.can_fail else ()
+        self.effects_done: list[list[Tensor]] = []  # by the last run, if it was abandoned
+
+        self._tensors: list[Any] = [None] * plan.slots
+        self._tensors[CONSTANTS] = torch.frombuffer(bytearray(plan.constants or bytes(8)), dtype=torch.uint8)
+        self._tensors[FAULT], self._tensors[KEYS] = torch.frombuffer(self.fault, dtype=torch.bool), self.keys
+        self._given = slice(FIRST_ARGUMENT, FIRST_ARGUMENT + len(arguments) + len(program.results))
+        self._tensors[self._given.stop : self._given.stop + len(program.outside)] = program.outside
+        for slot, size in plan.buffers.items():
+            self._tensors[slot] = torch.empty(size + -size % 8, dtype=torch.uint8, device="cpu")
+        self.effects = [program.nodes[step.node].op for step in plan.steps if isinstance(step, EffectCall)]
+        for step, effect in zip((s for s in plan.steps if isinstance(s, EffectCall)), self.effects, strict=True):
+            for slot, tensor in zip(step.slots, [*effect.inputs, *effect.outputs], strict=True):
+                self._tensors[slot] = tensor
+        self.slots = (ctypes.c_int64 * plan.slots)(*(0 if x is None else x.data_ptr() for x in self._tensors))
+        self._set_given = partial(
+            struct.Struct(f"{self._given.stop - FIRST_ARGUMENT}q").pack_into, self.slots, 8 * FIRST_ARGUMENT
+        )
+        self.torch_calls = [program.nodes[step.node] for step in plan.steps if isinstance(step, TorchCall)]
+        self._steps = self.steps(ctypes.addressof(self.slots))
+        self._is_one_call = all(isinstance(step, Loops) for step in plan.steps) and len(self._steps) == 1
+
+    def run(self, arguments: Sequence[Tensor], results: Sequence[Tensor], result_addresses: Sequence[int]) -> bool:
+        """False if the call is abandoned. Then nothing has changed, except by the effects in `effects_done`."""
+        addresses = tuple(map(address_of, arguments))
+        if self._aliases and addresses not in self._apart and not self._are_apart(arguments, addresses):
+            self.effects_done = []
+            return False
+        self._set_given(*addresses, *result_addresses)
+        if self._is_one_call and not self.generators:
+            if self.plan.keys:
+                self.keys.random_()
+            self._steps[0]()
+            if not self.fault[0]:
+                return True
+            self.fault[0] = 0
+            return False
+        self._tensors[self._given] = (*arguments, *results)
+        try:
+            with torch.no_grad():
+                return self.attempt(self._steps)
+        finally:
+            self._tensors[self._given] = [None] * (len(arguments) + len(results))
+
+    def attempt(self, steps: Sequence[Callable[[], None]]) -> bool:
+        states = [generator.get_state() for generator in self.generators]
+        self.effects_done = []
+        try:
+            if self.plan.keys:
+                self.keys.random_()
+            for step in steps:
+                step()
+            if not self.fault[0]:
+                return True
+        except _Abandoned:
+            pass
+        self.fault[0] = 0
+        self.effects_done = [[tensor.clone() for tensor in results] for results in self.effects_done]
+        for generator, state in zip(self.generators, states, strict=True):
+            generator.set_state(state)
+        return False
+
+    def steps(self, slots: int) -> list[Callable[[], None]]:
+        """The whole plan, on the slots at that address."""
+        steps: list[Callable[[], None]] = []
+        for kind, group in groupby(self.plan.steps, type):
+            run: list[Any] = list(group)
+            if kind is Loops:
+                stages = [self.stage(loops, slots) for loops in run]
+                helpers = max(loops.lanes - 1 if loops.is_worth_threads else 0 for loops in run)
+                steps.append(self.workers.with_helpers(calls.in_turn(stages), helpers))
+            elif kind is EffectCall:
+                steps += [partial(self._effect, self.program.nodes[step.node].op) for step in run]
+            else:
+                steps += map(self._torch_call, run)
+        return steps
+
+    def stage(self, loops: Loops, slots: int) -> Call:
+        by_lane = [
+            calls.in_turn([self.tile(loops, slots, n) for n in range(lane, loops.tiles, loops.lanes)])
+            for lane in range(loops.lanes)
+        ]
+        return self.workers.share(by_lane) if loops.is_worth_threads else calls.in_turn(by_lane)
+
+    def tile(self, loops: Loops, slots: int, number: int) -> Call:
+        assert self._engine
+        function = self._engine.get_function_address(loops.kernels[number == loops.tiles - 1])
+        return Call(function, [slots, number, number % loops.lanes], self._engine, self._scratch)
+
+    def _find_aliases(self, arguments: Sequence[Tensor]) -> list[list[int]]:
+        order = list(self.program.inputs)
+        return list(overlapping(self.program.operands(arguments), map(order.index, self.program.writes)))
+
+    def _are_apart(self, arguments: Sequence[Tensor], addresses: tuple) -> bool:
+        """Whether what is written shares memory with no more than it did in the recording."""
+        if self._find_aliases(arguments) != self._aliases:
+            return False
+        if len(self._apart) > 4096:
+            self._apart.clear()
+        self._apart.add(addresses)
+        return True
+
+    def _effect(self, effect: Any) -> None:
+        if self.fault[0]:
+            raise _Abandoned
+        if current.done:
+            torch._foreach_copy_(effect.outputs, current.done.pop(0))
+        else:
+            effect.run()
+        self.effects_done.append(effect.outputs)
+
+    def _torch_call(self, step: TorchCall) -> Callable[[], None]:
+        node, tensors, slots, fault = self.program.nodes[step.node], self._tensors, self.slots, self.fault
+        readers = [self._reader(*operand) for operand in step.operands]
+        is_effect, done = isinstance(node.op, Effect), lambda: self.effects_done
+
+        def call() -> None:
+            if fault[0]:
+                raise _Abandoned
+            try:
+                results = node.run([read() for read in readers])
+            except Exception as error:
+                if is_effect:
+                    raise
+                raise _Abandoned from error  # the eager call will raise it again, from the user's own line
+            if is_effect:
+                done().append(results)
+            for slot in step.last_uses:
+                tensors[slot] = None
+            for position, slot, by_strides in step.results:
+                result, value = results[position], node.outputs[position]
+                if by_strides and value:
+                    if result.shape != value.shape or result.dtype != value.dtype:
+                        raise _Abandoned
+                    result = result if result.stride() == value.strides else _laid_out(result, value.strides)
+                    slots[slot] = result.data_ptr()
+                tensors[slot] = result
+
+        return call
+
+    def _reader(self, slot: int, dtype: str, view: Any) -> Callable[[], Tensor]:
+        tensors = self._tensors
+        if view is None:
+            return lambda: tensors[slot]
+
+        def read() -> Tensor:
+            return tensors[slot].as_strided(*view[:2], tensors[slot].storage_offset() + view[2])
+
+        if tensors[slot] is None:
+            return read
+        fixed = tensors[slot].detach().view(getattr(torch, dtype))
+        fixed = fixed.as_strided(*view[:2], fixed.storage_offset() + view[2])
+        return lambda: fixed
+
+
+def _laid_out(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="cpu")
+    copy[distinct].copy_(tensor[distinct])
+    return copy
+
+
+def _plan(program: Program, arguments: int, aliases: list[list[int]]) -> Plan:
+    def make() -> bytes:
+        from a2c_runtime.capture.compiler.kernels import make_plan  # a warm start does without the compiler
+
+        return pickle.dumps(make_plan(program, arguments, aliases, lanes()))
+
+    return pickle.loads(cached(f"{host()} {program.fingerprint()} {arguments} {aliases}", make))

@@ -1,0 +1,128 @@
+"""A stand-in for a Python number that changes from call to call, so that its arithmetic joins the recording."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from a2c_runtime.trees import leaves, map_leaves
+
+LARGEST_WHOLE = 2.0**53  # numbers are held in float64, which is exact up to here
+
+# Functions that do with a tensor of no dimensions what they do with a number.
+_TAKE_TENSORS = frozenset(
+    """add radd iadd sub rsub isub mul rmul imul div rdiv idiv truediv rtruediv itruediv true_divide pow rpow ipow
+    eq ne lt le gt ge clamp clip clamp_min clamp_max where lerp masked_fill fill broadcast_tensors""".split()
+)
+_MAKE_TENSORS = frozenset("tensor as_tensor scalar_tensor new_tensor full full_like new_full".split())
+
+
+class Number:
+    """Comparisons become branches. Any use that needs the bare number is reported to `pin`, with `sources`."""
+
+    __slots__ = ("value", "tensor", "sources", "pin")
+
+    def __init__(self, value: float, tensor: Tensor, sources: frozenset, pin: Callable[[frozenset], None]) -> None:
+        self.value, self.tensor, self.sources, self.pin = value, tensor, sources, pin
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return type(self.value)  # for isinstance
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return call_with_numbers(function, function.__name__, args, kwargs or {})
+
+    def pinned(self) -> Any:
+        self.pin(self.sources)
+        return self.value
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(self.value, name):
+            raise AttributeError(name)
+        return getattr(self.pinned(), name)
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __neg__(self) -> "Number":
+        return Number(-self.value, -self.tensor, self.sources, self.pin)
+
+    def __abs__(self) -> "Number":
+        return Number(abs(self.value), self.tensor.abs(), self.sources, self.pin)
+
+    def __pos__(self) -> "Number":
+        return self
+
+    def _apply(self, operation: Callable, *operands: Any) -> Any:
+        if any(isinstance(x, Tensor) for x in operands):
+            return NotImplemented
+        if not all(isinstance(x, int | float) for x in operands):
+            return operation(*(x.pinned() if is_number(x) else x for x in operands))
+        value = operation(*(x.value if is_number(x) else x for x in operands))
+        tensor = operation(*(x.tensor if is_number(x) else self.tensor.new_full((), x) for x in operands))
+        if tensor.dtype is torch.bool:
+            return bool(tensor)
+        sources = frozenset().union(*(x.sources for x in operands if is_number(x)))
+        # Where Python would raise, or give a complex or a huge number, the tensor does not follow it.
+        risky = isinstance(value, int) or operation not in (operator.add, operator.sub, operator.mul)
+        if risky and not tensor.abs() < (LARGEST_WHOLE if isinstance(value, int) else torch.inf):
+            self.pin(sources)
+        return Number(value, tensor, sources, self.pin)
+
+
+def _define_operators() -> None:
+    def forward(operation: Callable) -> Callable:
+        return lambda self, other: self._apply(operation, self, other)
+
+    def reflected(operation: Callable) -> Callable:
+        return lambda self, other: self._apply(operation, other, self)
+
+    def pinning(name: str) -> Callable:
+        return lambda self, *rest: getattr(self.pinned(), name)(*rest)
+
+    for name in "add sub mul truediv floordiv mod pow".split():
+        setattr(Number, f"__{name}__", forward(getattr(operator, name)))
+        setattr(Number, f"__r{name}__", reflected(getattr(operator, name)))
+    for name in "eq ne lt le gt ge".split():
+        setattr(Number, f"__{name}__", forward(getattr(operator, name)))
+    for name in "float int round trunc floor ceil hash repr str format".split():
+        setattr(Number, f"__{name}__", pinning(f"__{name}__"))
+
+
+_define_operators()
+
+
+def is_number(thing: Any) -> bool:
+    return type(thing) is Number
+
+
+def call_with_numbers(function: Callable, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+    name = name.strip("_")
+    tensors = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor) and (name != "where" or x is not args[0])]
+    factor = "alpha" if name in ("add", "sub") else "value" if name in ("addcmul", "addcdiv") else ""
+    if is_number(kwargs.get(factor)) and len(args) > 1:
+        kwargs = dict(kwargs)
+        args = (args[0], args[1] * kwargs.pop(factor), *args[2:])
+    given = [x for x in (*args, *kwargs.values()) if is_number(x)]
+    if name in _MAKE_TENSORS and len(given) == 1 and not kwargs.get("requires_grad"):
+        args, kwargs = map_leaves(lambda x: x.value if x is given[0] else _bare(x), (args, kwargs))
+        return torch.empty_like(function(*args, **kwargs)).copy_(given[0].tensor)
+    if name in _TAKE_TENSORS and tensors and given:
+        dtype = torch.result_type(tensors[0], sum(number.value for number in given))
+
+        def as_tensor(x: Any) -> Any:
+            if is_number(x):
+                return x.tensor.to(dtype)
+            is_bound = name in ("clamp", "clip") and isinstance(x, int | float)  # both must be tensors, or neither
+            return tensors[0].new_full((), x, dtype=torch.result_type(tensors[0], x)) if is_bound else x
+
+        args, kwargs = tuple(map(as_tensor, args)), {key: as_tensor(x) for key, x in kwargs.items()}
+    args, kwargs = map_leaves(_bare, (args, kwargs))
+    return function(*args, **kwargs)
+
+
+def _bare(thing: Any) -> Any:
+    return thing.pinned() if is_number(thing) else thing

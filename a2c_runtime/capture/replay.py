@@ -1,0 +1,142 @@
+"""One recording made ready to stand in for calls, with all that has to hold for it to be right."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from a2c_runtime.capture.agreement import agree
+from a2c_runtime.capture.effects import Effect, already_done
+from a2c_runtime.capture.numbers import is_number
+from a2c_runtime.capture.program import NotCapturable, Program
+from a2c_runtime.capture.python_state import Watch, tensor_test
+from a2c_runtime.capture.recording import FROM_TENSOR, Recorder
+from a2c_runtime.capture.results import ResultPool
+from a2c_runtime.capture.signature import packer, unpacker
+from a2c_runtime.capture.take import Take, Variable
+from a2c_runtime.trees import leaves, map_leaves
+
+MISSED: Any = object()  # what a replay returns when the call is not one for it
+
+
+class Replay:
+    def __init__(
+        self, real: Take, watch: Watch, variables: Collection[Variable], runner: Callable[[Program, Take], Any]
+    ) -> None:
+        """`real` has just run. Everything is left as it left it, and `first_result` is what it returned."""
+        self.watch, self.pins = watch, dict[Variable, str]()
+        self._effects, self._answers = real.recorder.effects, real.recorder.answers
+        program, take = real.program(), real
+        redo = real.recorder.undo()
+        try:
+            if variables or real.recorder.reads_items:
+                take, program = self._with_variables(real, variables)
+            self.runner = runner(program, take)
+            self.program, self._identity = program, _identity(program)
+            expected = [_as_tensor(x, y) for x, y in zip(real.outputs(), take.outputs(), strict=True)]
+            shapes = [(value.shape, value.dtype) for value in program.results]
+            devices = [x.device for x in expected if x is not None]
+            self.results = ResultPool(
+                lambda: [torch.empty(s, dtype=t, device=d) for (s, t), d in zip(shapes, devices, strict=True)]
+            )
+            results = self._checked(real, take, [x for x in expected if x is not None], redo)
+        finally:
+            redo()
+        watch.add_tensors(program.outside)
+        self.variables = {*take.places, *take.positions}
+        self.changed, self.unpack = watch.test(take.places), unpacker(take)
+        self.is_alike, self.pack = tensor_test(take.tensors), packer(take.returned, take.new_grads)
+        self.first_result = self.pack(results)
+        self.form = map_leaves(lambda _: 0, take.returned)
+        # For audits. Aliases, so that the caller's own tensors can go.
+        self.arguments = map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, take.arguments)
+        self._grads = {parameter: None if grad is None else grad.detach() for parameter, grad in take.old_grads.items()}
+        self._function, self._order = take.function, [*take.positions, *take.places]
+        self._device = real.recorder.device
+
+    def __call__(self, arguments: tuple) -> Any:
+        tensors = self.unpack(arguments)
+        if tensors is None or self.changed() or not self.is_alike(*tensors):
+            return MISSED
+        results = self.results.take()
+        return self.pack(results.tensors) if self.runner.run(tensors, results.tensors, results.addresses) else MISSED
+
+    def still_holds(self) -> bool:
+        """Whether a new recording does what the old one did. Comparing results would miss an idle clip."""
+        grads = {parameter: parameter.grad for parameter in self._grads}
+        try:
+            for parameter, grad in self._grads.items():
+                parameter.grad = grad
+            if self.changed() or self.unpack(self.arguments) is None:
+                return True  # it is not in use
+            take = Take(self._function, self.arguments, Recorder(self._device, True, self._answers), self._order)
+            return _identity(take.rehearse(self._effects)) == self._identity
+        except NotCapturable:
+            return False
+        finally:
+            for parameter, grad in grads.items():
+                parameter.grad = grad
+
+    def _with_variables(self, real: Take, variables: Collection[Variable]) -> tuple[Take, Program]:
+        """The call again, with stand-ins for the variables. Any that it needs bare goes back to being watched."""
+        recorder = Recorder(real.recorder.device, follows_items=True)
+        take = Take(real.function, real.arguments, recorder, variables)
+        try:
+            program = take.rehearse(self._effects)
+        except Exception as error:  # Python may do anything with a number, and fail in any way with a stand-in
+            recorder.pins |= dict.fromkeys(variables or [FROM_TENSOR], str(error).splitlines()[0])
+        if stored := self.watch.differences():
+            self.watch.restore()
+            recorder.pins |= dict.fromkeys(variables or [FROM_TENSOR], f"`{stored[0].name}`")
+        if FROM_TENSOR in recorder.pins:
+            raise NotCapturable(f"it takes a tensor's value into Python with item() ({recorder.pins[FROM_TENSOR]})")
+        self.pins |= recorder.pins
+        if recorder.pins:
+            return self._with_variables(real, [x for x in variables if x not in recorder.pins])
+        self._answers = recorder.answers
+        return take, program
+
+    @torch.no_grad()
+    def _checked(self, real: Take, take: Take, expected: list[Tensor], redo: Callable[[], None]) -> tuple[Tensor, ...]:
+        """Replay the call from the state before it. Returns copies of `expected`, laid out as a replay's results are."""
+        program, results = self.program, self.results.take()
+        operands = program.operands(take.tensors)
+        written = [operands[list(program.inputs).index(value)] for value in program.writes]
+        redo()
+        expected = [tensor.clone() for tensor in (*expected, *written)]
+        real.recorder.undo()
+        olds = [*[None] * len(results.tensors), *(tensor.clone() for tensor in written)]
+        with already_done(self._effects):
+            ran = self.runner.run(take.tensors, results.tensors, results.addresses)
+        got = [*results.tensors, *(tensor.clone() for tensor in written)]
+
+        def run_nudged(nudged: Callable[[Tensor], Tensor]) -> list[Tensor]:
+            real.recorder.undo()
+            with already_done(self._effects):
+                return program.run([nudged(tensor) for tensor in operands], branching=False)
+
+        if not ran or not agree(got, expected, olds, run_nudged):
+            raise NotCapturable("its replay disagrees with PyTorch")
+        for result, tensor in zip(results.tensors, expected, strict=False):
+            result.copy_(tensor)
+        return results.tensors
+
+
+def _as_tensor(real: Any, recorded: Any) -> Tensor | None:
+    if is_number(recorded):
+        return recorded.tensor.new_full((), real)
+    if not isinstance(real, Tensor) and real != recorded:
+        raise NotCapturable("it does something different on each call")
+    return real if isinstance(real, Tensor) else None
+
+
+def _identity(program: Program) -> tuple:
+    effects = [node.op for node in program.nodes if isinstance(node.op, Effect)]
+    return program.fingerprint(), [tensor.data_ptr() for tensor in program.outside], effects
+
+
+def changed_numbers(replay: Replay, arguments: tuple) -> list[int]:
+    """The leaves of `arguments` that hold other numbers than were recorded."""
+    pairs = enumerate(zip(leaves(replay.arguments), leaves(arguments), strict=False))
+    return [n for n, (old, new) in pairs if {type(old), type(new)} <= {int, float} and old != new]

@@ -1,0 +1,89 @@
+"""One recorded call: what it was given, what it did to tensors, and what it gave back."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from a2c_runtime.capture.effects import already_done
+from a2c_runtime.capture.numbers import is_number
+from a2c_runtime.capture.program import NotCapturable, Program
+from a2c_runtime.capture.python_state import Place
+from a2c_runtime.capture.recording import Recorder
+from a2c_runtime.trees import leaves, with_leaves
+
+Variable = int | Place  # a leaf of the arguments, or a place in Python, whose value is read anew at each call
+PLAIN = bool, int, float, str
+
+
+class Take:
+    """The program's arguments are the tensors and variables among the leaves, then the places, then the gradients."""
+
+    def __init__(self, function: Callable, arguments: tuple, recorder: Recorder, variables: Collection[Variable] = ()):
+        self.function, self.arguments, self.recorder = function, arguments, recorder
+        self.positions = {x for x in variables if isinstance(x, int)}
+        self.places = [x for x in variables if not isinstance(x, int)]
+        self.tensors: list[Tensor] = []
+        self.returned: Any = None
+
+    def run(self, following: AbstractContextManager | None = None) -> Any:
+        given = enumerate(leaves(self.arguments))
+        stand_ins = [self._stand_in(x, n) if isinstance(x, Tensor) or n in self.positions else x for n, x in given]
+        arguments = with_leaves(self.arguments, stand_ins)
+        with self._places_standing_in(), self.recorder.recording(), following or nullcontext():
+            self.returned = self.function(*arguments)
+        grads = self.recorder.grads if self.recorder.uses_grads else {}
+        self.old_grads = dict(grads)
+        self.new_grads = {parameter: parameter.grad for parameter, old in grads.items() if parameter.grad is not old}
+        for grad in grads.values():
+            if grad is not None:
+                self.recorder.take_for_argument(grad, len(self.tensors))
+                self.tensors.append(grad)
+        return self.returned
+
+    def rehearse(self, effects: Sequence[list[Tensor]]) -> Program:
+        """Run it, and undo all that it did."""
+        try:
+            with already_done(effects):
+                self.run()
+            return self.program()
+        finally:
+            self.recorder.undo()
+
+    def outputs(self) -> list[Any]:
+        return leaves((self.returned, list(self.new_grads.values())))
+
+    def program(self) -> Program:
+        recorder, outputs = self.recorder, self.outputs()
+        if recorder.objection:
+            raise NotCapturable(recorder.objection)
+        if odd := [x for x in outputs if not isinstance(x, (Tensor, *PLAIN))]:
+            raise NotCapturable(f"it returns a {type(odd[0]).__name__}: return tensors, or tuples and dicts of them")
+        if any(isinstance(x, Tensor) and x.requires_grad for x in outputs) and not recorder.differentiates:
+            raise NotCapturable("it returns a tensor that autograd still tracks: use torch.no_grad() or detach()")
+        if not all(grad is None or recorder.memories.is_from_call(grad) for grad in self.new_grads.values()):
+            raise NotCapturable("it sets a parameter's grad to a tensor from outside")
+        return recorder.program(
+            [x.tensor if is_number(x) else x for x in outputs if is_number(x) or isinstance(x, Tensor)]
+        )
+
+    def _stand_in(self, value: Any, source: Variable) -> Any:
+        if not isinstance(value, Tensor):
+            self.tensors.append(torch.tensor(float(value), dtype=torch.float64, device=self.recorder.device))
+            return self.recorder.number(value, self.recorder.argument(self.tensors[-1], len(self.tensors) - 1), source)
+        self.tensors.append(value)
+        return self.recorder.argument(value, len(self.tensors) - 1)
+
+    @contextmanager
+    def _places_standing_in(self) -> Iterator[None]:
+        values = [place.get() for place in self.places]
+        stand_ins = list(map(self._stand_in, values, self.places))
+        for place, stand_in in zip(self.places, stand_ins, strict=True):
+            place.set(stand_in)
+        try:
+            yield
+        finally:
+            for place, value in zip(self.places, values, strict=True):
+                place.set(value)
