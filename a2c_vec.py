@@ -20,17 +20,17 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 import gae
-from a2c_runtime.actions import Actions, Distribution
-from a2c_runtime.cli import run_command
+from a2c_runtime.agent.actions import Actions, Distribution
+from a2c_runtime.agent.normalisers import ReturnScale, weighted_sums
+from a2c_runtime.agent.observations import Features, Observations, Stored
+from a2c_runtime.base.trees import map_leaves
 from a2c_runtime.errors import UserError
-from a2c_runtime.normalisers import ReturnScale, weighted_sums
-from a2c_runtime.observations import Features, Observations, Stored
 from a2c_runtime.optimizer import Optimizer
-from a2c_runtime.policy import Policy, load_policy
+from a2c_runtime.policy.policy import Policy, load_policy
 from a2c_runtime.rollout import Outcomes
-from a2c_runtime.run import Callback, EnvSource, Result, Run
-from a2c_runtime.settings import Count, Fraction, Positive, Range, RunArgs, Weight
-from a2c_runtime.trees import map_leaves
+from a2c_runtime.run.run import Callback, EnvSource, Result, Run
+from a2c_runtime.settings.flags import run_command
+from a2c_runtime.settings.schema import Count, Fraction, Positive, Range, RunArgs, Weight
 
 Estimator = Literal["gae", "n-step", "td", "monte-carlo"]
 

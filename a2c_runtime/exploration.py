@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from a2c_runtime.actions import Actions
+from a2c_runtime.agent.actions import Actions
 
 NUMBERS_AT_ONCE = 1 << 14  # small rollouts share a draw, which costs more to start than to fill
 

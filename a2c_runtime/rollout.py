@@ -9,17 +9,17 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
-from a2c_runtime.actions import Actions
-from a2c_runtime.buffers import Buffer, ObservationBuffer, all_finite, to_numpy
+from a2c_runtime.agent.actions import Actions
+from a2c_runtime.agent.observations import Observations, Stored
+from a2c_runtime.base.machine import memory_bytes
+from a2c_runtime.base.trees import with_leaves
 from a2c_runtime.envs import Envs
-from a2c_runtime.episodes import Episodes
+from a2c_runtime.envs.buffers import Buffer, ObservationBuffer, all_finite, to_numpy
+from a2c_runtime.envs.episodes import Episodes
+from a2c_runtime.envs.info_log import InfoLog
 from a2c_runtime.errors import UserError
 from a2c_runtime.exploration import Exploration
-from a2c_runtime.info_log import InfoLog
-from a2c_runtime.machine import memory_bytes
-from a2c_runtime.observations import Observations, Stored
 from a2c_runtime.spaces import storage_dtype
-from a2c_runtime.trees import with_leaves
 
 Act = Callable[[Stored, Tensor], tuple[Tensor, tuple[Tensor, ...]]]
 

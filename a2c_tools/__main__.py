@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-from a2c_runtime.cli import errors_as_one_line
+from a2c_runtime.settings.flags import errors_as_one_line
 
 TOOLS = {
     "evaluate": "score a trained policy, watch it, or ask it about a state",

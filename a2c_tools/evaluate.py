@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from a2c_runtime import video
-from a2c_runtime.checkpoint import BEST
+from a2c_runtime.base.trees import map_leaves
 from a2c_runtime.envs import EnvConfig
 from a2c_runtime.errors import UserError
-from a2c_runtime.evaluation import Scores, evaluate, play
-from a2c_runtime.policy import Policy
-from a2c_runtime.trees import map_leaves
+from a2c_runtime.policy import video
+from a2c_runtime.policy.evaluation import Scores, evaluate, play
+from a2c_runtime.policy.policy import Policy
+from a2c_runtime.store.checkpoint import BEST
 from a2c_tools.options import ENV_FLAGS, Parser, count, whole
 from a2c_tools.replay import env_of
 from a2c_tools.script import load_trained

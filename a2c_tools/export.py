@@ -14,9 +14,9 @@ import onnxruntime
 import torch
 from torch import Tensor
 
+from a2c_runtime.base.files import write_atomically
 from a2c_runtime.errors import UserError, require
-from a2c_runtime.files import write_atomically
-from a2c_runtime.policy import Policy
+from a2c_runtime.policy.policy import Policy
 from a2c_tools.export_check import check, example_inputs
 from a2c_tools.export_graphs import FORMATS, Graph
 from a2c_tools.script import SCRIPT_HELP, load_trained

@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from a2c_runtime.actions import WIDEST_RESCALED_BOX
+from a2c_runtime.agent.actions import WIDEST_RESCALED_BOX
 from a2c_runtime.errors import UserError
 from a2c_runtime.spaces import choices
 from a2c_tools.export_graphs import Graph

@@ -8,10 +8,10 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from a2c_runtime.actions import Choices
+from a2c_runtime.agent.actions import Choices
+from a2c_runtime.agent.observations import Stored
 from a2c_runtime.errors import UserError
-from a2c_runtime.observations import Stored
-from a2c_runtime.policy import greedy_action, state_value
+from a2c_runtime.policy.policy import greedy_action, state_value
 from a2c_runtime.spaces import Part, storage_dtype, torch_dtype
 
 

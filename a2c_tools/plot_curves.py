@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from a2c_runtime.cli import read_json
 from a2c_runtime.errors import UserError
-from a2c_runtime.logs import METRICS, Line, read_metrics
-from a2c_runtime.run_folder import CONFIG
-from a2c_runtime.settings import OF_ONE_RUN, REPORTING, suggestion
+from a2c_runtime.settings.flags import read_json
+from a2c_runtime.settings.schema import OF_ONE_RUN, REPORTING, suggestion
+from a2c_runtime.store.metrics import METRICS, Line, read_metrics
+from a2c_runtime.store.run_folder import CONFIG
 from a2c_tools.figures import figure, write_table
 
 USUAL = ("episodic_return", "policy_loss", "value_loss", "entropy", "explained_variance")

@@ -7,8 +7,8 @@ import numpy as np
 
 from a2c_runtime.envs import EnvConfig, make_env
 from a2c_runtime.errors import UserError
-from a2c_runtime.evaluation import play
-from a2c_runtime.policy import Policy
+from a2c_runtime.policy.evaluation import play
+from a2c_runtime.policy.policy import Policy
 from a2c_tools.figures import figure, write_table
 from a2c_tools.states import as_batch, flattened, whole_numbered
 

@@ -3,13 +3,13 @@
 import dataclasses
 from contextlib import closing
 
-from a2c_runtime.cli import merged, read_flags
 from a2c_runtime.envs import EnvConfig, make_envs
 from a2c_runtime.errors import UserError
-from a2c_runtime.policy import Policy
-from a2c_runtime.resolve import refuse_unless_given
-from a2c_runtime.run_envs import ENV_SETTINGS, env_config, refuse_other_space
-from a2c_runtime.settings import flag
+from a2c_runtime.policy.policy import Policy
+from a2c_runtime.run.envs import ENV_SETTINGS, env_config, refuse_other_space
+from a2c_runtime.settings.flags import merged, read_flags
+from a2c_runtime.settings.resolving import refuse_unless_given
+from a2c_runtime.settings.schema import flag
 from a2c_runtime.spaces import describe, rebuild
 
 

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from a2c_runtime.checkpoint import read_checkpoint
 from a2c_runtime.errors import UserError
-from a2c_runtime.policy import Policy
+from a2c_runtime.policy.policy import Policy
+from a2c_runtime.store.checkpoint import read_checkpoint
 
 SCRIPT_HELP = "the copy of a2c_vec.py that trained the run"
 

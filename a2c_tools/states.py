@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from a2c_runtime.base.trees import with_leaves
 from a2c_runtime.errors import UserError
-from a2c_runtime.policy import Policy
+from a2c_runtime.policy.policy import Policy
 from a2c_runtime.spaces import choices
-from a2c_runtime.trees import with_leaves
 
 
 def numbers(text: str) -> list[float]:

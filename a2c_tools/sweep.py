@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from a2c_runtime import machine
-from a2c_runtime.run_folder import locked
-from a2c_runtime.signals import Signals
+from a2c_runtime.base import machine
+from a2c_runtime.run.signals import Signals
+from a2c_runtime.store.run_folder import locked
 from a2c_tools.options import Parser, count
 from a2c_tools.sweep_file import USUAL_COUNT, read_sweep_file
 from a2c_tools.sweep_workers import begin_importing

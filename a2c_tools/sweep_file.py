@@ -10,7 +10,7 @@ from statistics import NormalDist
 from typing import Any
 
 from a2c_runtime.errors import UserError, require
-from a2c_runtime.settings import suggestion
+from a2c_runtime.settings.schema import suggestion
 
 USUAL_COUNT = 20  # of trials, where neither the file nor the user says
 METHODS = ("grid", "random", "bayes")

@@ -14,11 +14,11 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
-from a2c_runtime.cli import as_flags, merged, read_flags, read_json, read_settings
 from a2c_runtime.errors import UserError
-from a2c_runtime.resolve import plain
-from a2c_runtime.run_folder import write_json
-from a2c_runtime.settings import flag, suggestion
+from a2c_runtime.settings.flags import as_flags, merged, read_flags, read_json, read_settings
+from a2c_runtime.settings.resolving import plain
+from a2c_runtime.settings.schema import flag, suggestion
+from a2c_runtime.store.run_folder import write_json
 from a2c_tools.script import load_script
 from a2c_tools.sweep_file import USUAL_COUNT, SweepFile
 from a2c_tools.sweep_search import Point, Search

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from a2c_runtime.errors import UserError
-from a2c_runtime.logs import read_metrics
+from a2c_runtime.store.metrics import read_metrics
 
 Outcome = dict[str, Any]  # {"metrics": the summary and each metric's last value} or {"error": one line}
 SECONDS_TO_SAVE = 30

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import a2c_vec
-from a2c_runtime.resolve import resolve
+from a2c_runtime.settings.resolving import resolve
 from benchmarks import scoring
 from benchmarks.harness import Sample
 from benchmarks.workload import Stopwatch, Workload

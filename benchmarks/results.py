@@ -11,8 +11,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from a2c_runtime import machine
-from a2c_runtime.files import write_atomically
+from a2c_runtime.base import machine
+from a2c_runtime.base.files import write_atomically
 from benchmarks.harness import Sample
 
 PACKAGES = "torch onnxruntime numba numpy gymnasium stable_baselines3 jax gymnax torchrl envpool mujoco ale_py"

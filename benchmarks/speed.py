@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from a2c_runtime.machine import cores
+from a2c_runtime.base.machine import cores
 from benchmarks.harness import Contender
 from benchmarks.suite import OURS, RoundSuite, SeedSuite
 from benchmarks.workload import Workload

@@ -8,7 +8,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from a2c_runtime import machine
+from a2c_runtime.base import machine
 from benchmarks.harness import Contender, Sample
 from benchmarks.suite import OURS, SeedSuite
 from benchmarks.workload import Workload

@@ -11,7 +11,7 @@ import pytest
 from training import PINNED
 
 import a2c_vec
-from a2c_runtime.cli import as_flags
+from a2c_runtime.settings.flags import as_flags
 from a2c_tools.__main__ import main as tools_main
 
 ROOT = Path(__file__).parent.parent

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from numba import cuda
 
-from a2c_runtime.envs import EnvConfig, backends
+from a2c_runtime.envs import EnvConfig
+from a2c_runtime.envs import choose as backends
 from a2c_runtime.envs.native import cuda as native_cuda
 from a2c_runtime.envs.native.vector import NativeEnvs, advance_one
 from a2c_runtime.envs.single import Recipe

@@ -13,8 +13,8 @@ import pytest
 import torch
 from torch import nn
 
+from a2c_runtime.base.machine import cache_dir
 from a2c_runtime.capture import Capturer, cache, workers
-from a2c_runtime.machine import cache_dir
 
 SCALE = 2.0
 

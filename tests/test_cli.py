@@ -10,7 +10,7 @@ from commands import ROOT, flags, read, refusal, trainer
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from wandb.sdk.lib.config_util import save_config_file_from_dict
 
-from a2c_runtime.cli import as_flags, parse
+from a2c_runtime.settings.flags import as_flags, parse
 from a2c_vec import Args
 
 

@@ -3,13 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from a2c_runtime.capture.onnx_runner import OnnxGraph
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from a2c_runtime.base.trees import leaves
 from a2c_runtime.capture.compiler import machine_code
-from a2c_runtime.capture.onnx_runner import OnnxGraph
 from a2c_runtime.capture.recording import record
-from a2c_runtime.trees import leaves
 
 
 def compiled(function, *arguments):

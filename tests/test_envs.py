@@ -12,8 +12,9 @@ from gymnasium import spaces
 from numpy.testing import assert_array_equal, assert_equal
 from untidy_envs import Fixed, Walk, env_id, rollout
 
-from a2c_runtime.actions import Actions
-from a2c_runtime.envs import EnvConfig, atari, backends, make_env, make_envs
+from a2c_runtime.agent.actions import Actions
+from a2c_runtime.envs import EnvConfig, atari, make_env, make_envs
+from a2c_runtime.envs import choose as backends
 from a2c_runtime.envs.tidy import mask_size
 from a2c_runtime.errors import UserError
 

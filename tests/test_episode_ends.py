@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from tiny_envs import Corridor
 from training import metric, train
 
-from a2c_runtime.episodes import Episodes
+from a2c_runtime.agent.normalisers import ReturnScale, Standardiser
+from a2c_runtime.envs.episodes import Episodes
 from a2c_runtime.errors import UserError
-from a2c_runtime.normalisers import ReturnScale, Standardiser
 
 ENDS_THERE = [1.75, 1.5, 1.0]  # with gamma 0.5
 GOES_ON = [2.0, 2.0, 2.0]

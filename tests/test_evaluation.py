@@ -7,11 +7,11 @@ from tiny_envs import Corridor
 from training import train, weights
 
 import a2c_vec
-from a2c_runtime.checkpoint import read_checkpoint
+from a2c_runtime.agent.observations import Stored
 from a2c_runtime.envs import EnvConfig
 from a2c_runtime.errors import UserError
-from a2c_runtime.evaluation import evaluate
-from a2c_runtime.observations import Stored
+from a2c_runtime.policy.evaluation import evaluate
+from a2c_runtime.store.checkpoint import read_checkpoint
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])

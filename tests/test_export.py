@@ -16,7 +16,7 @@ from torch import nn
 
 import a2c_vec
 from a2c_runtime.errors import UserError
-from a2c_runtime.policy import Policy
+from a2c_runtime.policy.policy import Policy
 from a2c_runtime.spaces import parts_of
 from a2c_tools.export import export, main
 

@@ -15,9 +15,9 @@ import pytest
 from gymnasium import spaces
 
 import a2c_vec
-from a2c_runtime.checkpoint import read_checkpoint
 from a2c_runtime.envs import EnvConfig, make_envs
 from a2c_runtime.errors import UserError
+from a2c_runtime.store.checkpoint import read_checkpoint
 from a2c_tools.export import main as export
 
 STAND_IN = str(Path(__file__).with_name("godot_stand_in.py"))
@@ -165,7 +165,7 @@ def test_older_plugins_declare_one_space_for_all_agents():
 
 @pytest.fixture
 def short_goodbyes(monkeypatch):
-    monkeypatch.setattr("a2c_runtime.envs.godot.EXIT_SECONDS", 0.05)
+    monkeypatch.setattr("a2c_runtime.envs.godot.vector.EXIT_SECONDS", 0.05)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +195,7 @@ def test_a_game_that_never_connects_leaves_a_resumed_run_as_it_was(monkeypatch):
     before = {path: path.read_bytes() for path in Path("run").iterdir()}
     with monkeypatch.context() as patch, pytest.raises(UserError, match="did not connect to port .* within 0.5 s"):
         patch.setenv("STAND_IN_FLAGS", "--fault=never-connect")
-        patch.setattr("a2c_runtime.envs.godot.GAME_SECONDS", 0.5)
+        patch.setattr("a2c_runtime.envs.godot.vector.GAME_SECONDS", 0.5)
         a2c_vec.train(a2c_vec.Args(resume="run", env_id=GAME, total_timesteps=256))
     assert before == {path: path.read_bytes() for path in Path("run").iterdir()}
     assert_nothing_is_left()

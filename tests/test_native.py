@@ -154,7 +154,8 @@ def inner(): return TABLE[0]
 """
 RUN = """
 import sys
-from a2c_runtime.envs import EnvConfig, make_envs
+from a2c_runtime.envs import EnvConfig
+from a2c_runtime.envs import make_envs
 from a2c_runtime.envs.native import compiler
 if sys.argv[1] == "cached":
     compiler._compile = None

@@ -11,9 +11,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 
 import a2c_vec
+from a2c_runtime.agent.normalisers import weighted_sums
+from a2c_runtime.agent.observations import Stored
 from a2c_runtime.capture import Capturer
-from a2c_runtime.normalisers import weighted_sums
-from a2c_runtime.observations import Stored
 from a2c_runtime.optimizer import Optimizer, flatten
 
 

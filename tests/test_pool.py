@@ -15,7 +15,8 @@ import pytest
 from numpy.testing import assert_equal
 from untidy_envs import Walk, env_id, rollout
 
-from a2c_runtime.envs import EnvConfig, backends, make_envs
+from a2c_runtime.envs import EnvConfig, make_envs
+from a2c_runtime.envs import choose as backends
 from a2c_runtime.errors import UserError
 
 both = pytest.mark.parametrize("backend", ["pool", "async"])

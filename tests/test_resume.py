@@ -16,9 +16,9 @@ from tiny_envs import Corridor
 from training import train, weights
 
 import a2c_vec
-from a2c_runtime.checkpoint import read_checkpoint
 from a2c_runtime.errors import UserError
-from a2c_runtime.logs import read_metrics
+from a2c_runtime.store.checkpoint import read_checkpoint
+from a2c_runtime.store.metrics import read_metrics
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 

@@ -10,8 +10,8 @@ from commands import read, refusal, trainer
 from training import train, weights
 
 from a2c_runtime import resolve as resolve_module
-from a2c_runtime.cli import parse
 from a2c_runtime.errors import UserError
+from a2c_runtime.settings.flags import parse
 from a2c_vec import Args, load
 
 PRESET = {"num_envs": 3, "gamma": 0.123, "norm_obs": not Args.norm_obs, "hidden_sizes": [7]}

@@ -8,7 +8,7 @@ from tiny_envs import Cue, Doors
 from training import metric, train
 
 import a2c_vec
-from a2c_runtime.actions import Actions
+from a2c_runtime.agent.actions import Actions
 from a2c_runtime.errors import UserError
 
 

@@ -14,7 +14,7 @@ from training import train
 from wandb_stand_in import StandIn
 
 import a2c_vec
-from a2c_runtime.checkpoint import read_checkpoint
+from a2c_runtime.store.checkpoint import read_checkpoint
 
 
 @pytest.fixture

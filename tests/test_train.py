@@ -14,11 +14,11 @@ from torch import nn
 from training import PINNED, metric, train, weights
 
 import a2c_vec
+from a2c_runtime.base.trees import leaves
 from a2c_runtime.envs import EnvConfig, make_envs
 from a2c_runtime.errors import UserError
 from a2c_runtime.optimizer import Optimizer
 from a2c_runtime.rollout import Rollout
-from a2c_runtime.trees import leaves
 
 
 @pytest.mark.parametrize("algo", ["a2c", "ppo"])

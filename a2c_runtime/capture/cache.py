@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from a2c_runtime.files import read_cache_entry, write_cache_entry
-from a2c_runtime.machine import cache_dir
+from a2c_runtime.base.files import read_cache_entry, write_cache_entry
+from a2c_runtime.base.machine import cache_dir
 
 MOST_ENTRIES = 4000
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from a2c_runtime.base.trees import leaves
 from a2c_runtime.capture.draws import Draws
 from a2c_runtime.capture.effects import Effect, already_done, current
 from a2c_runtime.capture.program import NotCapturable, Program
@@ -19,7 +20,6 @@ from a2c_runtime.capture.replay import MISSED, Replay, changed_numbers
 from a2c_runtime.capture.take import PLAIN, Take, Variable
 from a2c_runtime.capture.workers import Workers
 from a2c_runtime.errors import UserError
-from a2c_runtime.trees import leaves
 
 Result = TypeVar("Result")
 

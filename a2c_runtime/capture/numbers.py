@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from a2c_runtime.trees import leaves, map_leaves
+from a2c_runtime.base.trees import leaves, map_leaves
 
 LARGEST_WHOLE = 2.0**53  # numbers are held in float64, which is exact up to here
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from a2c_runtime.trees import leaves, map_leaves
+from a2c_runtime.base.trees import leaves, map_leaves
 
 
 class NotCapturable(Exception):

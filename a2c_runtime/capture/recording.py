@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from a2c_runtime.base.trees import leaves, map_leaves
 from a2c_runtime.capture.draws import Draws, OperationMode
 from a2c_runtime.capture.effects import Effect, current
 from a2c_runtime.capture.memories import Memories
 from a2c_runtime.capture.numbers import Number, call_with_numbers, is_number
 from a2c_runtime.capture.program import Node, NotCapturable, Program, Value, branch, needed, other_results, overlapping
 from a2c_runtime.capture.python_state import paused, user_line
-from a2c_runtime.trees import leaves, map_leaves
 
 aten = torch.ops.aten
 

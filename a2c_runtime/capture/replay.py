@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from a2c_runtime.base.trees import leaves, map_leaves
 from a2c_runtime.capture.agreement import agree
 from a2c_runtime.capture.effects import Effect, already_done
 from a2c_runtime.capture.numbers import is_number
@@ -15,7 +16,6 @@ from a2c_runtime.capture.recording import FROM_TENSOR, Recorder
 from a2c_runtime.capture.results import ResultPool
 from a2c_runtime.capture.signature import packer, unpacker
 from a2c_runtime.capture.take import Take, Variable
-from a2c_runtime.trees import leaves, map_leaves
 
 MISSED: Any = object()  # what a replay returns when the call is not one for it
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from a2c_runtime.base.trees import leaves, with_leaves
 from a2c_runtime.capture.effects import already_done
 from a2c_runtime.capture.numbers import is_number
 from a2c_runtime.capture.program import NotCapturable, Program
 from a2c_runtime.capture.python_state import Place
 from a2c_runtime.capture.recording import Recorder
-from a2c_runtime.trees import leaves, with_leaves
 
 Variable = int | Place  # a leaf of the arguments, or a place in Python, whose value is read anew at each call
 PLAIN = bool, int, float, str

@@ -1,6 +1,6 @@
 """Any Gymnasium env behind one VectorEnv interface. docs/environments.md describes the backends."""
 
-from a2c_runtime.envs.backends import make_envs
+from a2c_runtime.envs.choose import make_envs
 from a2c_runtime.envs.config import EnvConfig, Envs
 from a2c_runtime.envs.single import make_env
 

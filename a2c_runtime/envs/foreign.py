@@ -10,8 +10,8 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from a2c_runtime.envs import atari
+from a2c_runtime.envs.python.sync import Step
 from a2c_runtime.envs.single import Recipe
-from a2c_runtime.envs.sync import Step
 from a2c_runtime.envs.tidy import MASK, failure
 from a2c_runtime.errors import UserError, require
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx.parser
 import onnxruntime
 
-from a2c_runtime.machine import cores
+from a2c_runtime.base.machine import cores
 from benchmarks.workload import KeepGoing, Workload
 
 ROWS, TILES_PER_CORE = 1024, 8

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
+from a2c_runtime.base.trees import leaves
 from a2c_runtime.capture.compiler import layers  # noqa: F401  its rules, and those of indexing.py
 from a2c_runtime.capture.compiler.code import TYPES, Unsupported
 from a2c_runtime.capture.compiler.graph import Graph, Primitive
@@ -16,7 +17,6 @@ from a2c_runtime.capture.compiler.rules import RULES, Out
 from a2c_runtime.capture.effects import Effect, FixedEffect
 from a2c_runtime.capture.program import Node, NotCapturable, Program, Value, other_results
 from a2c_runtime.capture.recording import Recorder
-from a2c_runtime.trees import leaves
 
 # These take their formulas from torch's own definitions in terms of simpler operations.
 DECOMPOSED = frozenset(

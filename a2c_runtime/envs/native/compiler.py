@@ -21,9 +21,9 @@ from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+from a2c_runtime.base.files import read_cache_entry, write_cache_entry
+from a2c_runtime.base.machine import cache_dir
 from a2c_runtime.errors import UserError
-from a2c_runtime.files import read_cache_entry, write_cache_entry
-from a2c_runtime.machine import cache_dir
 
 LIBRARIES = {"builtins", "cmath", "math", "numba", "numpy", "operator", "_operator"}  # known by their versions
 CONSTANTS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.ndarray, np.dtype)

@@ -11,7 +11,7 @@ from numba import cuda
 from a2c_runtime.envs.native.compiler import Linker
 from a2c_runtime.envs.native.physics import Physics
 from a2c_runtime.envs.native.vector import NativeEnvs
-from a2c_runtime.envs.sync import Step
+from a2c_runtime.envs.python.sync import Step
 
 THREADS_PER_BLOCK = 128
 

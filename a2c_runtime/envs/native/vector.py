@@ -10,7 +10,7 @@ from gymnasium.vector.utils import batch_space
 from a2c_runtime.envs.native.compiler import array_at, compile_for_cpu
 from a2c_runtime.envs.native.physics import Physics
 from a2c_runtime.envs.native.rng import counters
-from a2c_runtime.envs.sync import Step
+from a2c_runtime.envs.python.sync import Step
 from a2c_runtime.errors import UserError
 from a2c_runtime.spaces import storage_dtype
 

@@ -1,0 +1,1 @@
+"""The layers between an env's spaces and a network."""

@@ -1,0 +1,1 @@
+"""What knows nothing of training: nested tensors, files, the machine and its devices."""

@@ -1,0 +1,64 @@
+"""Choose the device and runner, and set torch's process-wide state for the length of a run."""
+
+import os
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from a2c_runtime.errors import UserError
+from a2c_runtime.settings.schema import RunArgs
+
+
+def choose_device(args: RunArgs, say: Callable[[str], None]) -> torch.device:
+    if args.device is None and args.cuda and not torch.cuda.is_available():
+        say("--cuda: no GPU is available, so training on the CPU")
+        return torch.device("cpu")
+    try:
+        device = torch.device(args.device or ("cuda" if args.cuda else "cpu"))
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        torch.zeros(1, dtype=torch.float64, device=device).item()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        cause = str(error).splitlines()[0]
+        raise UserError(f"device {args.device or 'cuda'} cannot be used ({cause}): use --device cpu") from error
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def choose_runner(runner: str, device: torch.device) -> str:
+    fastest = {"cpu": "onnx", "cuda": "cuda-graph"}.get(device.type, "eager")
+    if runner not in ("auto", "eager", fastest):
+        raise UserError(f"--runner {runner} does not run on {device.type}: use --runner auto")
+    return fastest if runner == "auto" else runner
+
+
+def derived_seed(*words: int) -> int:
+    """Unrelated seeds for neighbouring `words`. Envs add their index to it, so it leaves room below 2**31."""
+    return int(np.random.SeedSequence(list(words)).generate_state(1)[0]) % (2**31 - 2**24)
+
+
+def seed_everything(seed: int) -> None:
+    """For dropout, and for envs that use the global generators."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def torch_settings(tf32: bool) -> Iterator[None]:
+    """One thread to begin with, as orthogonal initialisation gives other bits on more."""
+    threads, precision = torch.get_num_threads(), torch.backends.cuda.matmul.allow_tf32
+    torch.set_num_threads(1)
+    torch.backends.cuda.matmul.allow_tf32 = tf32 or precision
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.backends.cuda.matmul.allow_tf32 = precision

@@ -1,0 +1,147 @@
+"""Build the backend that was asked for, or choose one."""
+
+import contextlib
+import math
+
+from a2c_runtime.base.machine import cores
+from a2c_runtime.envs import foreign
+from a2c_runtime.envs.config import EnvConfig, Envs
+from a2c_runtime.envs.native import Physics, classic
+from a2c_runtime.envs.python import probe
+from a2c_runtime.envs.python.pool import PoolEnvs
+from a2c_runtime.envs.python.process_per_env import AsyncEnvs
+from a2c_runtime.envs.python.sync import Buffers, SyncEnvs
+from a2c_runtime.envs.single import Recipe, is_godot, time_limit
+from a2c_runtime.errors import UserError, require
+
+BACKENDS = ("auto", "sync", "async", "pool", "native", "entry-point", "envpool")
+# What a pool must save on each step of the batch to be worth its start-up, and each worker's messages.
+POOL_SECONDS, WORKER_SECONDS = 70e-6, 10e-6
+
+
+def make_envs(
+    config: EnvConfig, num_envs: int, vector: str = "auto", seed: int = 0, device: str = "cpu", in_process: bool = False
+) -> Envs:
+    """`num_envs` envs on the backend that `vector` names.
+
+    Pass `in_process=True` when user code runs between steps (a callback), and so may change state that the envs
+    read: `auto` then never moves them to other processes.
+    """
+    if vector not in BACKENDS:
+        raise UserError(f"--vector must be one of {', '.join(BACKENDS)}, not {vector!r}")
+    if is_godot(config):
+        from a2c_runtime.envs.godot.vector import make_godot_envs
+
+        if vector != "auto":
+            raise UserError(f"a Godot game steps its own agents, so --vector {vector} does not apply: leave it out")
+        return Envs(make_godot_envs(config, num_envs, seed), "godot")
+    recipe = Recipe(config)
+    if vector == "auto":
+        return _auto(recipe, num_envs, seed, in_process)
+    if vector == "native":
+        return _native(recipe, num_envs, str(device))
+    if vector in ("entry-point", "envpool"):
+        return _foreign(recipe, num_envs, vector, seed)
+    return _python(recipe, num_envs, vector, seed)
+
+
+def _auto(recipe: Recipe, num_envs: int, seed: int, in_process: bool) -> Envs:
+    spec, changes = recipe.spec, _changes(recipe)
+    if spec is None:
+        return _python(recipe, num_envs, "sync", seed)  # a factory may close over anything in this process
+    is_stock = spec.max_episode_steps == classic.STOCK_TIME_LIMITS.get(spec.id, -1)
+    if not changes and (isinstance(spec.entry_point, Physics) or is_stock and _physics(recipe)):
+        return _native(recipe, num_envs, "cpu")
+    if recipe.is_atari and spec.vector_entry_point and changes <= {"--frame-stack"}:
+        return _foreign(recipe, num_envs, "entry-point", seed)
+    return (None if in_process else _pool_if_better(recipe, num_envs, seed)) or _python(recipe, num_envs, "sync", seed)
+
+
+def _pool_if_better(recipe: Recipe, num_envs: int, seed: int) -> Envs | None:
+    """A pool, if it is faster than `sync` and the env behaves in each of its processes as it does in this one."""
+    processes = min(cores(), num_envs)
+    # An env that the running program defines or registers may share variables with that program.
+    if processes == 1 or not recipe.is_importable():
+        return None
+    with contextlib.ExitStack() as cleanup, contextlib.suppress(Exception):  # sync reports an error, if it is real
+        first, here = probe.try_out(recipe), probe.try_out(recipe)
+        saving = here.step_seconds * (num_envs - math.ceil(num_envs / processes))
+        shares_state = here.uses_global_generator or here.digest != first.digest
+        if shares_state or saving < POOL_SECONDS + WORKER_SECONDS * processes:
+            return None
+        envs = _python(recipe, num_envs, "pool", seed)
+        cleanup.callback(envs.vector_env.close)
+        assert isinstance(envs.vector_env, PoolEnvs)
+        if all(there.digest == here.digest for there in envs.vector_env.run(lambda _: probe.try_out(recipe))):
+            cleanup.pop_all()
+            return envs
+    return None
+
+
+def _python(recipe: Recipe, num_envs: int, backend: str, seed: int) -> Envs:
+    """The backends that run the env's own Python code, and give the same results as each other."""
+    first = recipe.build(0)
+    limit, clip_rewards = time_limit(first), recipe.is_atari
+    if backend == "async":
+        return Envs(AsyncEnvs(recipe, first, num_envs, seed), backend, limit, clip_rewards)
+    if backend == "pool":
+        processes = min(cores(), num_envs)
+        return Envs(PoolEnvs(recipe, first, num_envs, processes, seed), backend, limit, clip_rewards)
+    envs = [first, *(recipe.build(index) for index in range(1, num_envs))]
+    return Envs(SyncEnvs(envs, Buffers(first, num_envs, recipe.config.log_info)), backend, limit, clip_rewards)
+
+
+def _native(recipe: Recipe, num_envs: int, device: str) -> Envs:
+    _refuse("native", _changes(recipe) - {"--max-episode-steps"})
+    assert recipe.spec is not None
+    name, physics = recipe.config.env_id, _physics(recipe)
+    if physics is None:
+        raise UserError(f"{name} has no native version: use --vector auto, or write one as docs/environments.md shows")
+    limit = recipe.config.max_episode_steps or recipe.spec.max_episode_steps
+    if device.startswith("cuda"):
+        require("numba_cuda", "cuda")
+        from a2c_runtime.envs.native.cuda import CudaEnvs
+
+        return Envs(CudaEnvs(name, physics, num_envs, limit, device), "native", limit)
+    from a2c_runtime.envs.native.vector import NativeEnvs
+
+    return Envs(NativeEnvs(name, physics, num_envs, limit), "native", limit)
+
+
+def _physics(recipe: Recipe) -> Physics | None:
+    if recipe.spec is None or recipe.spec.kwargs:
+        return None
+    return recipe.spec.entry_point if isinstance(recipe.spec.entry_point, Physics) else classic.find(recipe.spec)
+
+
+def _foreign(recipe: Recipe, num_envs: int, backend: str, seed: int) -> Envs:
+    honoured = {"--env-kwargs", "--max-episode-steps", "--log-info", "--frame-stack" if recipe.is_atari else ""}
+    _refuse(backend, _changes(recipe) - honoured)
+    assert recipe.spec is not None
+    threads = min(cores(), num_envs)
+    limit = recipe.config.max_episode_steps or recipe.spec.max_episode_steps
+    if backend == "envpool":
+        return Envs(foreign.envpool(recipe, num_envs, threads, seed), backend, limit, recipe.is_atari)
+    envs = foreign.entry_point(recipe, num_envs, threads)
+    return Envs(envs, backend, limit, recipe.is_atari)
+
+
+def _changes(recipe: Recipe) -> set[str]:
+    """Everything that was asked for beyond the env as its class defines it."""
+    config = recipe.config
+    asked = {
+        "an env factory": config.factory,
+        "--env-kwargs": config.env_kwargs,
+        "--wrappers": config.wrappers,
+        "--frame-stack": config.frame_stack > 1,
+        "--max-episode-steps": config.max_episode_steps,
+        "--obs-keys": config.obs_keys,
+        "--log-info": config.log_info,
+        "wrappers registered with the id": recipe.spec and recipe.spec.additional_wrappers,
+    }
+    return {name for name, value in asked.items() if value}
+
+
+def _refuse(backend: str, changes: set[str]) -> None:
+    if changes:
+        raise UserError(f"--vector {backend} cannot honour {' or '.join(sorted(changes))}: use --vector auto")

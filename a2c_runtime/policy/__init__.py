@@ -1,0 +1,1 @@
+"""A trained agent in use: acting, scoring and filming."""

@@ -1,0 +1,126 @@
+"""Work out a run's settings from the user's choices, a checkpoint or config.json, a preset and the defaults."""
+
+import json
+import os
+import shlex
+import tomllib
+from collections.abc import Collection
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from a2c_runtime.errors import UserError
+from a2c_runtime.settings.flags import as_flags, merged, read_json, read_settings
+from a2c_runtime.settings.schema import OF_ONE_RUN, REPORTING, RunArgs, checked, flag, kind_of, setting_types
+from a2c_runtime.store.checkpoint import CHECKPOINT, read_checkpoint
+from a2c_runtime.store.run_folder import CONFIG
+
+Args = TypeVar("Args", bound=RunArgs)
+
+# These say where and how fast a run goes on, or when it stops.
+FREE_ON_RESUME = {
+    *OF_ONE_RUN,
+    *REPORTING,
+    *("total_timesteps", "target_return", "vector", "runner", "cuda", "device", "tf32", "bf16", "threads", "preset"),
+}
+UNSAVED = "unsaved Python object"
+
+
+class Resolved(NamedTuple):
+    args: Any
+    preset: dict[str, Any]  # the settings that came from a preset
+    checkpoint: dict[str, Any] | None  # the one to resume from
+    for_images: dict[str, Any]  # the defaults to change if the env turns out to give images
+
+
+def resolve(args: RunArgs, use_presets: bool = True) -> Resolved:
+    cls = type(args)
+    given = _wandb_environment() | _checked(cls, args.chosen(), "Args")
+    if args.auto_resume and not args.run_dir:
+        raise UserError("--auto-resume needs --run-dir, to know which run to resume")
+    if args.config:
+        given = merged(_read_config(cls, Path(args.config)), given)
+        if UNSAVED in repr(given):
+            raise UserError(f"{args.config} has an {UNSAVED} among its settings: pass that setting again")
+    if args.resume:
+        return _resumed(cls, given, Path(args.resume))
+    if args.auto_resume and args.run_dir and Path(args.run_dir, CHECKPOINT).exists():
+        return _resumed(cls, given, Path(args.run_dir))
+    args = cls(**given)
+    preset = _presets().get(args.algo, {}).get(args.env_id, {}) if args.preset and use_presets else {}
+    preset = {name: value for name, value in preset.items() if name not in given and name in setting_types(cls)}
+    preset = _checked(cls, preset, "presets.toml")
+    for_images = {name: value for name, value in cls.image_defaults.items() if name not in {*preset, *given}}
+    return Resolved(cls(**{**cls.algo_defaults.get(args.algo, {}), **preset, **given}), preset, None, for_images)
+
+
+def stored_args(cls: type[Args], checkpoint: dict[str, Any]) -> Args:
+    """The settings that a checkpoint was trained with."""
+    if unknown := sorted(checkpoint["settings"].keys() - setting_types(cls).keys()):
+        raise UserError(f"the run has the setting {unknown[0]!r}, which this script lacks: use {checkpoint['script']}")
+    return cls(**_checked(cls, checkpoint["settings"], "the checkpoint"))
+
+
+def refuse_unless_given(stored: RunArgs, given: Collection[str]) -> None:
+    """What would import a module or start a program is never taken from a checkpoint alone."""
+    names_code = {"env_id": ":" in stored.env_id or stored.env_id == "godot", "wrappers": bool(stored.wrappers)}
+    for name, value in stored.settings().items():
+        if name not in given and names_code.get(name):
+            again = shlex.join(as_flags({name: value}))
+            raise UserError(f"the run's {flag(name)} names code to run: to allow that, add {again}")
+        if name not in given and UNSAVED in repr(value):
+            raise UserError(f"the run's {flag(name)} held an object that a checkpoint cannot: pass it again")
+
+
+def plain(value: Any) -> Any:
+    """As a checkpoint and config.json can hold it."""
+    if isinstance(value, dict):
+        return {key if type(key) is int else str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(map(plain, value))
+    if isinstance(value, np.generic | os.PathLike):
+        return plain(value.item() if isinstance(value, np.generic) else os.fspath(value))
+    return value if value is None or type(value) in (bool, int, float, str) else f"<{UNSAVED}: {type(value).__name__}>"
+
+
+def _checked(cls: type, settings: dict[str, Any], source: str) -> dict[str, Any]:
+    return {name: checked(name, value, kind_of(cls, name, source)) for name, value in settings.items()}
+
+
+def _wandb_environment() -> dict[str, Any]:
+    names = {"wandb_project_name": "WANDB_PROJECT", "wandb_entity": "WANDB_ENTITY"}
+    settings: dict[str, Any] = {name: os.environ[key] for name, key in names.items() if os.environ.get(key)}
+    return settings | ({"track": True} if os.environ.get("WANDB_SWEEP_ID") else {})
+
+
+def _resumed(cls: type[RunArgs], given: dict[str, Any], folder: Path) -> Resolved:
+    if not folder.is_dir():
+        raise UserError(f"--resume takes a run folder, and {folder} is not one")
+    if Path(given.get("run_dir") or folder).resolve() != folder.resolve():
+        raise UserError("--resume goes on in the run's own folder: leave --run-dir out, or use --init-from")
+    checkpoint = read_checkpoint(folder)
+    stored = stored_args(cls, checkpoint)
+    launch_options = {"env_kwargs"} if stored.env_id.partition(":")[0] == "godot" else set()  # time-outs and such
+    for name in sorted(given.keys() - FREE_ON_RESUME - launch_options):
+        asked, kept = (json.loads(json.dumps(plain(value))) for value in (given[name], getattr(stored, name)))
+        if asked != kept:
+            raise UserError(
+                f"{flag(name)} is {asked!r} but the run in {folder} has {kept!r}: "
+                "leave it out, or start a new run with --init-from"
+            )
+    refuse_unless_given(stored, given)
+    return Resolved(cls(**{**stored.settings(), **given, "run_dir": str(folder)}), {}, checkpoint, {})
+
+
+def _read_config(cls: type, path: Path) -> dict[str, Any]:
+    path = path / CONFIG if path.is_dir() else path
+    content = {name: value for name, value in read_json(path).items() if name != "provenance"}
+    settings = read_settings(cls, content, str(path))
+    return {name: value for name, value in settings.items() if name not in OF_ONE_RUN}
+
+
+@cache
+def _presets() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name("presets.toml").read_text(encoding="utf-8"))

@@ -1,0 +1,94 @@
+"""Make or reopen a run folder, and record what made the run."""
+
+import contextlib
+import functools
+import itertools
+import json
+import platform
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from a2c_runtime.base.files import write_atomically
+from a2c_runtime.errors import UserError
+from a2c_runtime.settings.schema import RunArgs
+
+LOCK, CONFIG, SUMMARY = ".lock", "config.json", "summary.json"
+
+
+@contextlib.contextmanager
+def locked(folder: Path, flag: str) -> Iterator[None]:
+    """Make the folder, and keep other processes from training in it. `flag` is the one that chooses it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / LOCK).acquire(timeout=0)
+    except filelock.Timeout:
+        raise UserError(f"another process is training in {folder}: stop it, or choose another {flag}") from None
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another {flag}") from error
+    with lock:
+        yield
+
+
+@contextlib.contextmanager
+def open_folder(args: RunArgs, resuming: bool) -> Iterator[Path]:
+    folder = Path(args.run_dir) if args.run_dir else _new_folder(args)
+    with locked(folder, "--run-dir"):
+        if not resuming:
+            _refuse_if_used(folder)
+        for draft in folder.glob(f".*.{'[0-9a-f]' * 32}.tmp"):  # left by a run that was killed while saving
+            draft.unlink()
+        yield folder
+
+
+def _refuse_if_used(folder: Path) -> None:
+    ours = (CONFIG, "metrics.jsonl", SUMMARY, "checkpoint.pt", "best.pt")
+    if found := [name for name in ours if (folder / name).exists()]:
+        raise UserError(f"{folder} already holds {found[0]}: choose another --run-dir, or go on with --resume")
+
+
+def _new_folder(args: RunArgs) -> Path:
+    words = (re.sub(r"[^\w.-]+", "-", word)[-60:] for word in (args.env_id, args.exp_name))
+    name = "__".join((*words, str(args.seed), time.strftime("%Y%m%d-%H%M%S")))
+    for repeat in itertools.count(1):
+        folder = Path("runs", name if repeat == 1 else f"{name}-{repeat}")
+        try:
+            folder.mkdir(parents=True)
+            break
+        except FileExistsError:  # another run began in the same second
+            continue
+        except OSError as error:
+            raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another --run-dir") from error
+    return folder
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    try:
+        write_atomically(path, json.dumps(content, indent=2).encode() + b"\n")
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from error
+
+
+def provenance(script: Path) -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for package in ("a2c-vec", "torch", "gymnasium", "numpy", "onnxruntime", "numba"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return {"script": script.name, "commit": _commit(script), "versions": versions, "platform": sys.platform}
+
+
+def _commit(script: Path) -> str | None:
+    """The commit of the repository that the script lies in, with -dirty if files have changed since."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    git = functools.partial(subprocess.run, cwd=script.parent, capture_output=True, text=True, check=True, timeout=5)
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if "site-packages" not in script.parts:  # there, the repository would be that of whoever installed it
+            return git(command).stdout.strip()
+    return None
