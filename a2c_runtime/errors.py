@@ -1,4 +1,4 @@
-"""The error that commands print as one line instead of a traceback."""
+"""The errors that end a command without a traceback."""
 
 import importlib
 from types import ModuleType
@@ -6,6 +6,14 @@ from types import ModuleType
 
 class UserError(Exception):
     """Something the user can mend. The message names the cause and the fix."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run. A command then exits with 128 plus its number, as shells expect."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.signal = number
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -22,7 +22,7 @@ def env_of(policy: Policy, flags: list[str]) -> EnvConfig:
         raise UserError("this run's env came from Python: register it, and name it with --env-id module:Name-v0")
     refuse_unless_given(policy.args, given)
     config = env_config(dataclasses.replace(policy.args, **merged(policy.args.settings(), given)))
-    if config.env_id.partition(":")[0] == "godot":
+    if config.is_godot:
         raise UserError("the tools cannot play a Godot game: export the policy and play it in the game")
     with closing(make_envs(config, 1, "sync").vector_env) as envs:
         for name in ("observation_space", "action_space"):

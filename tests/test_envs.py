@@ -13,9 +13,9 @@ from numpy.testing import assert_array_equal, assert_equal
 from untidy_envs import Fixed, Walk, env_id, rollout
 
 from a2c_runtime.agent.actions import Actions
+from a2c_runtime.base.masks import mask_size
 from a2c_runtime.envs import EnvConfig, atari, make_env, make_envs
 from a2c_runtime.envs import choose as backends
-from a2c_runtime.envs.tidy import mask_size
 from a2c_runtime.errors import UserError
 
 BOX = spaces.Box(-9, 9, (2,), np.float32)
@@ -247,3 +247,24 @@ def test_minigrid_needs_its_mission_dropped():
     with pytest.raises(UserError, match="mission.*--obs-keys"):
         make_env(EnvConfig("MiniGrid-Empty-5x5-v0"))
     assert list(make_env(EnvConfig("MiniGrid-Empty-5x5-v0", obs_keys=("image",))).reset(seed=0)[0]) == ["image"]
+
+
+def test_too_many_forwarded_keys_are_refused():
+    envs = make_envs(EnvConfig("CartPole-v1"), 1, "sync").vector_env
+    for number in range(16):
+        envs.forward_info(f"key{number}")
+    with pytest.raises(UserError, match="at most 16 keys"):
+        envs.forward_info("another")
+
+
+def test_ataris_vector_class_honours_threads_and_forwards_info(monkeypatch):
+    pytest.importorskip("ale_py")
+    asked, make_vec = [], gym.make_vec
+    monkeypatch.setattr(gym, "make_vec", lambda *args, **kwargs: asked.append(kwargs) or make_vec(*args, **kwargs))
+    envs = make_envs(EnvConfig("ALE/Breakout-v5"), 2, threads=1).vector_env
+    assert asked[0]["num_threads"] == 1
+    assert envs.reset(seed=0)[1] == {} and "lives" in envs.info_keys()
+    expected = {"lives": [5, 5], "_lives": [True, True]}
+    assert_equal(envs.forward_info("lives"), expected)
+    assert_equal(envs.step(np.zeros(2, int))[-1], expected)
+    envs.close()

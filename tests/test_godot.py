@@ -288,3 +288,11 @@ def test_the_real_client_sees_the_same_game(monkeypatch):
             ends += done.sum()
     assert ends > 200
     assert theirs.proc.wait(10) == 0
+
+
+def test_a_key_of_info_is_forwarded_on_demand():
+    with open_game("--agents=2", games=2) as envs:
+        obs, _ = envs.reset()
+        assert envs.step(steering(obs))[-1] == {} and envs.info_keys() == ["is_success"]
+        for info in envs.forward_info("is_success"), envs.step(steering(obs))[-1]:
+            assert info["is_success"].shape == (4,) and info["_is_success"].all() and "is_success" in info["final_info"]

@@ -7,8 +7,10 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
@@ -34,9 +36,8 @@ def three_cores_and_no_worker_left(monkeypatch):
 
 def script(code):
     """Run code from a file with no main guard, in a process group of its own."""
-    header = (
-        "from a2c_runtime.envs import *\nfrom a2c_runtime.envs import backends, workers\nbackends.cores = lambda: 2\n"
-    )
+    header = "from a2c_runtime.envs import *\nfrom a2c_runtime.envs import choose\n"
+        "from a2c_runtime.envs.python import workers\nchoose.cores = lambda: 2\n"
     Path("script.py").write_text(header + code)
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)])}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -190,3 +191,35 @@ def test_nothing_outlives_a_killed_trainer(backend):
     assert_all_end(children)
     process.communicate(timeout=20)
     assert not [path for path in shared if path.exists()]
+
+
+@pytest.mark.parametrize("backend", ["sync", "pool", "async"])
+def test_a_key_of_info_is_forwarded_on_demand(backend):
+    class Costly(gym.Env):
+        observation_space = action_space = gym.spaces.Discrete(4)
+
+        def reset(self, seed=None, options=None):
+            return 0, {"level": seed}
+
+        def step(self, action):
+            return 0, 0.0, False, False, {"grid": np.eye(2)} | ({"cost": action / 2} if action else {})
+
+    with closing(make_envs(EnvConfig("Costly", factory=Costly), 2, backend).vector_env) as envs:
+        assert envs.reset(seed=5)[1] == {}
+        assert_equal(envs.forward_info("level"), {"level": [5, 6], "_level": [True, True]})
+        assert envs.step(np.array([0, 3]))[-1] == {} and envs.info_keys() == ["cost", "grid"]
+        assert envs.forward_info("absent") == {}
+        for _ in range(2):
+            assert_equal(envs.forward_info("cost"), {"cost": [0, 1.5], "_cost": [False, True]})
+        info = envs.step(np.array([1, 0]))[-1]
+        assert (info["cost"][0], info["_cost"].tolist()) == (0.5, [True, False])
+        with pytest.raises(UserError, match=r"info\['grid'\] must be one number") as refused:
+            envs.forward_info("grid")
+        assert "\n" not in str(refused.value)
+
+
+@pytest.mark.parametrize("threads, workers", [(1, 0), (2, 1)])
+def test_a_pool_uses_no_more_cores_than_threads_allows(threads, workers):
+    before = len(multiprocessing.active_children())
+    with closing(make_envs(EnvConfig("CartPole-v1"), 4, "pool", threads=threads).vector_env):
+        assert len(multiprocessing.active_children()) - before == workers

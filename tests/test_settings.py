@@ -9,8 +9,8 @@ import torch
 from commands import read, refusal, trainer
 from training import train, weights
 
-from a2c_runtime import resolve as resolve_module
 from a2c_runtime.errors import UserError
+from a2c_runtime.settings import resolving as resolve_module
 from a2c_runtime.settings.flags import parse
 from a2c_vec import Args, load
 

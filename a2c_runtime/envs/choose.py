@@ -11,7 +11,7 @@ from a2c_runtime.envs.python import probe
 from a2c_runtime.envs.python.pool import PoolEnvs
 from a2c_runtime.envs.python.process_per_env import AsyncEnvs
 from a2c_runtime.envs.python.sync import Buffers, SyncEnvs
-from a2c_runtime.envs.single import Recipe, is_godot, time_limit
+from a2c_runtime.envs.single import Recipe, time_limit
 from a2c_runtime.errors import UserError, require
 
 BACKENDS = ("auto", "sync", "async", "pool", "native", "entry-point", "envpool")
@@ -20,46 +20,52 @@ POOL_SECONDS, WORKER_SECONDS = 70e-6, 10e-6
 
 
 def make_envs(
-    config: EnvConfig, num_envs: int, vector: str = "auto", seed: int = 0, device: str = "cpu", in_process: bool = False
+    config: EnvConfig,
+    num_envs: int,
+    vector: str = "auto",
+    seed: int = 0,
+    device: str = "cpu",
+    in_process: bool = False,
+    threads: int = 0,
 ) -> Envs:
     """`num_envs` envs on the backend that `vector` names.
 
     Pass `in_process=True` when user code runs between steps (a callback), and so may change state that the envs
-    read: `auto` then never moves them to other processes.
+    read: `auto` then never moves them to other processes. `threads` is the most cores to use, or 0 for all.
     """
     if vector not in BACKENDS:
         raise UserError(f"--vector must be one of {', '.join(BACKENDS)}, not {vector!r}")
-    if is_godot(config):
+    if config.is_godot:
         from a2c_runtime.envs.godot.vector import make_godot_envs
 
         if vector != "auto":
             raise UserError(f"a Godot game steps its own agents, so --vector {vector} does not apply: leave it out")
         return Envs(make_godot_envs(config, num_envs, seed), "godot")
-    recipe = Recipe(config)
+    recipe, threads = Recipe(config), min(threads or cores(), cores(), num_envs)
     if vector == "auto":
-        return _auto(recipe, num_envs, seed, in_process)
+        return _auto(recipe, num_envs, seed, threads, in_process)
     if vector == "native":
         return _native(recipe, num_envs, str(device))
     if vector in ("entry-point", "envpool"):
-        return _foreign(recipe, num_envs, vector, seed)
-    return _python(recipe, num_envs, vector, seed)
+        return _foreign(recipe, num_envs, vector, seed, threads)
+    return _python(recipe, num_envs, vector, seed, threads)
 
 
-def _auto(recipe: Recipe, num_envs: int, seed: int, in_process: bool) -> Envs:
+def _auto(recipe: Recipe, num_envs: int, seed: int, threads: int, in_process: bool) -> Envs:
     spec, changes = recipe.spec, _changes(recipe)
     if spec is None:
-        return _python(recipe, num_envs, "sync", seed)  # a factory may close over anything in this process
+        return _python(recipe, num_envs, "sync", seed, threads)  # a factory may close over anything in this process
     is_stock = spec.max_episode_steps == classic.STOCK_TIME_LIMITS.get(spec.id, -1)
     if not changes and (isinstance(spec.entry_point, Physics) or is_stock and _physics(recipe)):
         return _native(recipe, num_envs, "cpu")
     if recipe.is_atari and spec.vector_entry_point and changes <= {"--frame-stack"}:
-        return _foreign(recipe, num_envs, "entry-point", seed)
-    return (None if in_process else _pool_if_better(recipe, num_envs, seed)) or _python(recipe, num_envs, "sync", seed)
+        return _foreign(recipe, num_envs, "entry-point", seed, threads)
+    pool = None if in_process else _pool_if_better(recipe, num_envs, seed, threads)
+    return pool or _python(recipe, num_envs, "sync", seed, threads)
 
 
-def _pool_if_better(recipe: Recipe, num_envs: int, seed: int) -> Envs | None:
+def _pool_if_better(recipe: Recipe, num_envs: int, seed: int, processes: int) -> Envs | None:
     """A pool, if it is faster than `sync` and the env behaves in each of its processes as it does in this one."""
-    processes = min(cores(), num_envs)
     # An env that the running program defines or registers may share variables with that program.
     if processes == 1 or not recipe.is_importable():
         return None
@@ -69,7 +75,7 @@ def _pool_if_better(recipe: Recipe, num_envs: int, seed: int) -> Envs | None:
         shares_state = here.uses_global_generator or here.digest != first.digest
         if shares_state or saving < POOL_SECONDS + WORKER_SECONDS * processes:
             return None
-        envs = _python(recipe, num_envs, "pool", seed)
+        envs = _python(recipe, num_envs, "pool", seed, processes)
         cleanup.callback(envs.vector_env.close)
         assert isinstance(envs.vector_env, PoolEnvs)
         if all(there.digest == here.digest for there in envs.vector_env.run(lambda _: probe.try_out(recipe))):
@@ -78,15 +84,14 @@ def _pool_if_better(recipe: Recipe, num_envs: int, seed: int) -> Envs | None:
     return None
 
 
-def _python(recipe: Recipe, num_envs: int, backend: str, seed: int) -> Envs:
+def _python(recipe: Recipe, num_envs: int, backend: str, seed: int, threads: int) -> Envs:
     """The backends that run the env's own Python code, and give the same results as each other."""
     first = recipe.build(0)
     limit, clip_rewards = time_limit(first), recipe.is_atari
     if backend == "async":
         return Envs(AsyncEnvs(recipe, first, num_envs, seed), backend, limit, clip_rewards)
     if backend == "pool":
-        processes = min(cores(), num_envs)
-        return Envs(PoolEnvs(recipe, first, num_envs, processes, seed), backend, limit, clip_rewards)
+        return Envs(PoolEnvs(recipe, first, num_envs, threads, seed), backend, limit, clip_rewards)
     envs = [first, *(recipe.build(index) for index in range(1, num_envs))]
     return Envs(SyncEnvs(envs, Buffers(first, num_envs, recipe.config.log_info)), backend, limit, clip_rewards)
 
@@ -114,11 +119,10 @@ def _physics(recipe: Recipe) -> Physics | None:
     return recipe.spec.entry_point if isinstance(recipe.spec.entry_point, Physics) else classic.find(recipe.spec)
 
 
-def _foreign(recipe: Recipe, num_envs: int, backend: str, seed: int) -> Envs:
+def _foreign(recipe: Recipe, num_envs: int, backend: str, seed: int, threads: int) -> Envs:
     honoured = {"--env-kwargs", "--max-episode-steps", "--log-info", "--frame-stack" if recipe.is_atari else ""}
     _refuse(backend, _changes(recipe) - honoured)
     assert recipe.spec is not None
-    threads = min(cores(), num_envs)
     limit = recipe.config.max_episode_steps or recipe.spec.max_episode_steps
     if backend == "envpool":
         return Envs(foreign.envpool(recipe, num_envs, threads, seed), backend, limit, recipe.is_atari)

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import gymnasium as gym
+
+from a2c_runtime.settings.env_ids import is_godot
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,24 @@ class EnvConfig:
     obs_keys: tuple[str, ...] = ()  # the keys of a Dict observation to keep; "action_mask" is always kept
     log_info: tuple[str, ...] = ()  # the keys of `info` to forward, besides "action_mask"
     factory: Callable[..., gym.Env] | None = None  # used in place of env_id
+
+    @property
+    def is_godot(self) -> bool:
+        return self.factory is None and is_godot(self.env_id)
+
+
+@runtime_checkable
+class ForwardsInfo(Protocol):
+    """A vector env that drops the keys of `info` which nobody has asked for."""
+
+    def forward_info(self, key: str) -> dict[str, Any]:
+        """Keep `key` from now on, and return the last step's or reset's info as if it had been kept already.
+
+        `info[key]` has a number for each env and `info["_" + key]` says which gave one; both are absent if none did.
+        """
+
+    def info_keys(self) -> list[str]:
+        """Every key of the envs' last infos, kept or not."""
 
 
 @dataclass

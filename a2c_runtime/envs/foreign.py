@@ -9,10 +9,11 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
+from a2c_runtime.base.masks import MASK, as_array
 from a2c_runtime.envs import atari
 from a2c_runtime.envs.python.sync import Step
 from a2c_runtime.envs.single import Recipe
-from a2c_runtime.envs.tidy import MASK, failure
+from a2c_runtime.envs.tidy import failure
 from a2c_runtime.errors import UserError, require
 
 
@@ -78,6 +79,7 @@ class Foreign(gym.vector.VectorEnv):
         self.observation_space, self.action_space = batch_space(obs, num_envs), batch_space(action, num_envs)
         self._name, self._keys, self._takes_seed = recipe.config.env_id, (MASK, *recipe.config.log_info), takes_seed
         self._everyone = np.ones(num_envs, bool)
+        self._raw_info: dict[str, Any] = {}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         try:
@@ -93,12 +95,30 @@ class Foreign(gym.vector.VectorEnv):
             raise failure(f"{self._name} failed in step()", error) from error
         return obs, np.asarray(rewards, np.float64), terminated, truncated, self._short_info(info)
 
+    def forward_info(self, key: str) -> dict[str, Any]:
+        if key in self._raw_info:
+            self._numbers(key)  # refuses it before it is kept
+        if key not in self._keys:
+            self._keys = (*self._keys, key)
+        return self._short_info(self._raw_info)
+
+    def info_keys(self) -> list[str]:
+        return sorted(key for key in self._raw_info if not (key.startswith("_") and key[1:] in self._raw_info))
+
     def _short_info(self, info: dict[str, Any]) -> dict[str, Any]:
+        self._raw_info = info = info or {}
         short = {}
         for key in self._keys:
-            if info and key in info:
-                short[key], short[f"_{key}"] = info[key], info.get(f"_{key}", self._everyone)
+            if key in info:
+                short[key] = info[key] if key == MASK else self._numbers(key)
+                short[f"_{key}"] = info.get(f"_{key}", self._everyone)
         return short
+
+    def _numbers(self, key: str) -> np.ndarray:
+        try:
+            return as_array(self._raw_info[key]).astype(np.float64).reshape(self.num_envs)
+        except (TypeError, ValueError):
+            raise UserError(f"{self._name}: info[{key!r}] must be one number for each env") from None
 
     def close_extras(self, **kwargs: Any) -> None:
         self.envs.close()

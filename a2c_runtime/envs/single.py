@@ -12,9 +12,10 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
+from a2c_runtime.base.masks import MASK
 from a2c_runtime.envs import atari
 from a2c_runtime.envs.config import EnvConfig
-from a2c_runtime.envs.tidy import MASK, Tidy, failure
+from a2c_runtime.envs.tidy import Tidy, failure
 from a2c_runtime.errors import UserError, require
 
 
@@ -77,13 +78,9 @@ class Recipe:
 
 def make_env(config: EnvConfig, render_mode: str | None = None) -> gym.Env:
     """One env that gives the observations that training gets, for evaluation and videos."""
-    if is_godot(config):
+    if config.is_godot:
         raise UserError("a Godot game cannot run as a single env: export the policy and play it in the game")
     return Recipe(config).build(render_mode=render_mode)
-
-
-def is_godot(config: EnvConfig) -> bool:
-    return config.factory is None and config.env_id.partition(":")[0] == "godot"
 
 
 def time_limit(env: gym.Env) -> int | None:

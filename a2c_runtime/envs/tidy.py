@@ -9,25 +9,25 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from a2c_runtime.base.masks import MASK, as_array, flat_mask, mask_size
 from a2c_runtime.envs.config import EnvConfig
 from a2c_runtime.errors import UserError
 
-MASK = "action_mask"
-MOST_INTEGERS_AS_CHOICES = 64  # an integer Box with more values is a continuous action
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 class Tidy(gym.Wrapper):
     """Fresh observations of the space's shape and dtype, float rewards, bool flags and a short `info`.
 
-    Of `info` there remain the action mask, as one flat bool array, and the logged keys, as floats.
+    Of `info` there remain the action mask, as one flat bool array, and the forwarded keys, as floats.
     Any failure becomes a UserError that starts with `name`.
     """
 
     def __init__(self, env: gym.Env, config: EnvConfig, name: str):
         super().__init__(env)
         self._name = name
-        self._log_info = config.log_info
+        self._forwarded = config.log_info
+        self._raw_info: Any = None
         self.observation_space = _kept(env.observation_space, config.obs_keys)
         self._convert = _converter(self.observation_space, "observation")
         _converter(env.action_space, "action")  # refuses a space that cannot be batched
@@ -45,6 +45,7 @@ class Tidy(gym.Wrapper):
             result = self.env.reset(**arguments)
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise UserError("it must return (observation, info)")
+            self._raw_info = result[1]
             return self._convert(result[0]), self._short_info(result[1])
         except Exception as error:
             raise failure(f"{self._name} failed in reset()", error) from error
@@ -55,9 +56,10 @@ class Tidy(gym.Wrapper):
             if len(result) != 5:
                 raise UserError("it must return (observation, reward, terminated, truncated, info)")
             obs, reward, terminated, truncated, info = result
+            self._raw_info = info
             return (
                 self._convert(obs),
-                reward if type(reward) is float else _number(reward, "the reward"),
+                reward if type(reward) is float else one_number(reward, "the reward"),
                 bool(terminated),
                 bool(truncated),
                 self._short_info(info) if info else {},
@@ -65,12 +67,23 @@ class Tidy(gym.Wrapper):
         except Exception as error:
             raise failure(f"{self._name} failed in step()", error) from error
 
+    def forward_info(self, key: str) -> float | None:
+        """Keep `key` from now on, and return its value in the last info."""
+        value = self._raw_info.get(key) if hasattr(self._raw_info, "get") else None
+        number = None if value is None else one_number(value, f"{self._name}: info[{key!r}]")
+        if key not in self._forwarded:
+            self._forwarded = (*self._forwarded, key)
+        return number
+
+    def info_keys(self) -> list[str]:
+        return list(map(str, self._raw_info)) if hasattr(self._raw_info, "keys") else []
+
     def _short_info(self, info: Any) -> dict[str, Any]:
         short: dict[str, Any] = {}
         if hasattr(info, "get"):
-            for key in self._log_info:
+            for key in self._forwarded:
                 if info.get(key) is not None:
-                    short[key] = _number(info[key], f"info[{key!r}], which --log-info names,")
+                    short[key] = one_number(info[key], f"info[{key!r}]")
             if self._mask_size and info.get(MASK) is not None:
                 short[MASK] = mask = flat_mask(info[MASK], self.action_space)
                 if mask.size != self._mask_size:
@@ -87,30 +100,6 @@ def failure(what: str, error: BaseException) -> UserError:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     cause = " ".join(str(error).split())
     return UserError(f"{what}: {type(error).__name__}: {cause} ({frame.filename}, line {frame.lineno})")
-
-
-def mask_size(space: gym.Space) -> int:
-    """The length of a flat action mask: an entry for each option of each choice in the action."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        return sum(map(mask_size, space.values() if isinstance(space, spaces.Dict) else space))
-    if isinstance(space, spaces.Box):
-        options = space.high.astype(float) - space.low.astype(float) + 1
-        return (
-            0 if np.dtype(space.dtype).kind == "f" or options.max() > MOST_INTEGERS_AS_CHOICES else int(options.sum())
-        )
-    return spaces.flatdim(space) * (2 if isinstance(space, spaces.MultiBinary) else 1)
-
-
-def flat_mask(mask: Any, space: gym.Space | None = None) -> np.ndarray:
-    """Flatten a mask that is nested as `space.sample` takes it; a part left out or None allows everything."""
-    if mask is None and space is not None:
-        return np.ones(mask_size(space), bool)
-    if isinstance(space, spaces.Dict) and isinstance(mask, dict):
-        return np.concatenate([flat_mask(mask.get(key), part) for key, part in space.items()])
-    if isinstance(mask, tuple | list) and not np.isscalar(mask[0]):
-        parts = space if isinstance(space, spaces.Tuple) and len(space) == len(mask) else [None] * len(mask)
-        return np.concatenate([flat_mask(*pair) for pair in zip(mask, parts, strict=True)])
-    return _array(mask).astype(bool).ravel()
 
 
 def _kept(space: gym.Space, keys: tuple[str, ...]) -> gym.Space:
@@ -140,7 +129,7 @@ def _converter(space: gym.Space, name: str) -> Callable[[Any], Any]:
     def convert(value: Any) -> Any:
         if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
             return value.copy()
-        array = _array(value)
+        array = as_array(value)
         if array.shape != shape:
             # Only reshape where the order of the numbers is beyond doubt: (H, W, C) is not (C, H, W).
             given = array.squeeze().shape
@@ -158,14 +147,10 @@ def _converter(space: gym.Space, name: str) -> Callable[[Any], Any]:
     return convert
 
 
-def _array(value: Any) -> np.ndarray:
-    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-
-
-def _number(value: Any, name: str) -> float:
+def one_number(value: Any, name: str) -> float:
     if isinstance(value, float | int):
         return float(value)
     try:
-        return float(_array(value).item())
+        return float(as_array(value).item())
     except (TypeError, ValueError):
-        raise UserError(f"{name} must be one number, not {value!r:.60}") from None
+        raise UserError(f"{name} must be one number, not {' '.join(repr(value).split()):.60}") from None

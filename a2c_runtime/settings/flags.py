@@ -13,8 +13,7 @@ from dataclasses import make_dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from a2c_runtime.errors import UserError
-from a2c_runtime.run.signals import Interrupted
+from a2c_runtime.errors import Interrupted, UserError
 from a2c_runtime.settings.schema import RunArgs, alternatives, checked, flag, kind_of, setting_types, suggestion
 
 Args = TypeVar("Args", bound=RunArgs)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from a2c_runtime.errors import UserError
+from a2c_runtime.settings.env_ids import is_godot, names_code
 from a2c_runtime.settings.flags import as_flags, merged, read_json, read_settings
 from a2c_runtime.settings.schema import OF_ONE_RUN, REPORTING, RunArgs, checked, flag, kind_of, setting_types
 from a2c_runtime.store.checkpoint import CHECKPOINT, read_checkpoint
@@ -65,9 +66,9 @@ def stored_args(cls: type[Args], checkpoint: dict[str, Any]) -> Args:
 
 def refuse_unless_given(stored: RunArgs, given: Collection[str]) -> None:
     """What would import a module or start a program is never taken from a checkpoint alone."""
-    names_code = {"env_id": ":" in stored.env_id or stored.env_id == "godot", "wrappers": bool(stored.wrappers)}
+    runs_code = {"env_id": names_code(stored.env_id), "wrappers": bool(stored.wrappers)}
     for name, value in stored.settings().items():
-        if name not in given and names_code.get(name):
+        if name not in given and runs_code.get(name):
             again = shlex.join(as_flags({name: value}))
             raise UserError(f"the run's {flag(name)} names code to run: to allow that, add {again}")
         if name not in given and UNSAVED in repr(value):
@@ -102,7 +103,7 @@ def _resumed(cls: type[RunArgs], given: dict[str, Any], folder: Path) -> Resolve
         raise UserError("--resume goes on in the run's own folder: leave --run-dir out, or use --init-from")
     checkpoint = read_checkpoint(folder)
     stored = stored_args(cls, checkpoint)
-    launch_options = {"env_kwargs"} if stored.env_id.partition(":")[0] == "godot" else set()  # time-outs and such
+    launch_options = {"env_kwargs"} if is_godot(stored.env_id) else set()  # time-outs and such
     for name in sorted(given.keys() - FREE_ON_RESUME - launch_options):
         asked, kept = (json.loads(json.dumps(plain(value))) for value in (given[name], getattr(stored, name)))
         if asked != kept:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
+import os
 import platform
 import re
 import subprocess
@@ -12,15 +13,23 @@ import time
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import filelock
 
 from a2c_runtime.base.files import write_atomically
 from a2c_runtime.errors import UserError
-from a2c_runtime.settings.schema import RunArgs
 
 LOCK, CONFIG, SUMMARY = ".lock", "config.json", "summary.json"
+
+
+class Naming(Protocol):
+    """The settings that decide where a run is kept."""
+
+    run_dir: str | None
+    env_id: str
+    exp_name: str
+    seed: int
 
 
 @contextlib.contextmanager
@@ -32,13 +41,13 @@ def locked(folder: Path, flag: str) -> Iterator[None]:
     except filelock.Timeout:
         raise UserError(f"another process is training in {folder}: stop it, or choose another {flag}") from None
     except OSError as error:
-        raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another {flag}") from error
+        raise _unwritable(folder, error, flag) from error
     with lock:
         yield
 
 
 @contextlib.contextmanager
-def open_folder(args: RunArgs, resuming: bool) -> Iterator[Path]:
+def open_folder(args: Naming, resuming: bool) -> Iterator[Path]:
     folder = Path(args.run_dir) if args.run_dir else _new_folder(args)
     with locked(folder, "--run-dir"):
         if not resuming:
@@ -54,19 +63,27 @@ def _refuse_if_used(folder: Path) -> None:
         raise UserError(f"{folder} already holds {found[0]}: choose another --run-dir, or go on with --resume")
 
 
-def _new_folder(args: RunArgs) -> Path:
-    words = (re.sub(r"[^\w.-]+", "-", word)[-60:] for word in (args.env_id, args.exp_name))
+def _new_folder(args: Naming) -> Path:
+    words = (re.sub(r"[^\w.-]+", "-", word) for word in (args.env_id, args.exp_name))
+    words = (word.encode()[-60:].decode(errors="ignore") for word in words)  # a file name's limit is in bytes
     name = "__".join((*words, str(args.seed), time.strftime("%Y%m%d-%H%M%S")))
     for repeat in itertools.count(1):
         folder = Path("runs", name if repeat == 1 else f"{name}-{repeat}")
         try:
             folder.mkdir(parents=True)
             break
-        except FileExistsError:  # another run began in the same second
-            continue
         except OSError as error:
-            raise UserError(f"cannot write to {folder}: {error.strerror}. Choose another --run-dir") from error
+            if not os.path.lexists(folder):  # if it does, another run began in the same second
+                raise _unwritable(folder, error, "--run-dir") from error
     return folder
+
+
+def _unwritable(folder: Path, error: OSError, flag: str) -> UserError:
+    reason = error.strerror
+    for path in (folder, *folder.parents):
+        if os.path.islink(path) and not os.path.exists(path):
+            reason = f"{path} is a link to {os.readlink(path)}, which is not there"
+    return UserError(f"cannot write to {folder}: {reason}. Choose another {flag}")
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -15,6 +15,7 @@ from gymnasium.vector.utils import batch_space
 from a2c_runtime.envs.config import EnvConfig
 from a2c_runtime.envs.godot.game import EXIT_SECONDS, Game
 from a2c_runtime.envs.godot.spaces import MISFITS, Interface, is_image, read_interface, stack
+from a2c_runtime.envs.tidy import one_number
 from a2c_runtime.errors import UserError
 from a2c_runtime.settings.schema import Count, Positive, Range, checked, flag, setting_types
 
@@ -65,7 +66,8 @@ class GodotEnvs(VectorEnv):
 
     def __init__(self, executable: Path | None, options: Options, seed: int, log_info: tuple[str, ...] = ()) -> None:
         self.games: list[Game] = []
-        self.log_info = log_info
+        self._forwarded = log_info
+        self._raw_infos: list[dict[str, Any]] = []
         try:
             self._interface = self._connect(executable, options, seed)
         except BaseException:
@@ -88,6 +90,7 @@ class GodotEnvs(VectorEnv):
                 game.send("call", method=method)
             for game in self.games:
                 game.receive("call")
+        self._raw_infos = []
         return columns["obs"], {}
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
@@ -97,12 +100,27 @@ class GodotEnvs(VectorEnv):
         for index, game in enumerate(self.games):  # all are sent before any is awaited, so they run side by side
             game.send("action", action=rows[index * agents : (index + 1) * agents])
         step = self._gather("step")
+        self._raw_infos = step["info"]
+        info = self._short_info(self._forwarded) if self._forwarded else {}
+        return step["obs"], step["reward"], step["done"], np.zeros(self.num_envs, bool), info
+
+    def forward_info(self, key: str) -> dict[str, Any]:
+        keys = self._forwarded if key in self._forwarded else (*self._forwarded, key)
+        info, self._forwarded = self._short_info(keys), keys
+        return info
+
+    def info_keys(self) -> list[str]:
+        return sorted({key for raw in self._raw_infos if isinstance(raw, dict) for key in raw})
+
+    def _short_info(self, keys: tuple[str, ...]) -> dict[str, Any]:
         info: dict[str, Any] = {}
-        for index, given in enumerate(step["info"]):
-            self._add_info(info, given, index)
+        for row, raw in enumerate(self._raw_infos):
+            for key in keys:
+                if isinstance(raw, dict) and raw.get(key) is not None:
+                    self._add_info(info, {key: one_number(raw[key], f"the game's info[{key!r}]")}, row)
         if info:
             info["final_info"] = dict(info)  # what comes with `done` is about the episode that ended
-        return step["obs"], step["reward"], step["done"], np.zeros(self.num_envs, bool), info
+        return info
 
     def close_extras(self, **kwargs: Any) -> None:
         for game in self.games:
@@ -158,8 +176,7 @@ class GodotEnvs(VectorEnv):
             if kind == "step":
                 reply["reward"] = np.array(for_each_agent("reward"), np.float64).reshape(agents)
                 reply["done"] = np.array(for_each_agent("done"), bool).reshape(agents)
-                infos = for_each_agent("info") if self.log_info and "info" in message else []
-                reply["info"] = [{key: float(info[key]) for key in self.log_info if key in info} for info in infos]
+                reply["info"] = for_each_agent("info") if message.get("info") else [{}] * agents
         except MISFITS as error:
             raise game.malformed(_explained(error)) from error
         return reply
@@ -168,7 +185,7 @@ class GodotEnvs(VectorEnv):
 def _joined(pieces: list[Any]) -> Any:
     if isinstance(pieces[0], dict):
         return {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
-    return np.concatenate(pieces)
+    return sum(pieces, []) if isinstance(pieces[0], list) else np.concatenate(pieces)
 
 
 def _interface_of(game: Game, options: Options) -> Interface:

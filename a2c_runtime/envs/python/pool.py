@@ -115,6 +115,14 @@ class PoolEnvs(gym.vector.VectorEnv):
         self._exchange(b"", Slice.step)
         return self._buffers.results()
 
+    def forward_info(self, key: str) -> dict[str, Any]:
+        self._buffers.add_info_column(key)
+        self.run(lambda part: part.envs.forward_info(key))
+        return self._buffers.results()[-1]
+
+    def info_keys(self) -> list[str]:
+        return sorted(set().union(*self.call("info_keys")))
+
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method, or read an attribute, of every env, as SyncVectorEnv does."""
         return sum(self.run(lambda part: part.envs.call(name, *args, **kwargs)), ())

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from a2c_runtime.base.masks import MASK, mask_size
 from a2c_runtime.envs.single import Recipe
-from a2c_runtime.envs.tidy import MASK, mask_size
 
 STEPS = 24
 

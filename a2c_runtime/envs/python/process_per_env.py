@@ -10,6 +10,7 @@ import gymnasium as gym
 from gymnasium.vector.async_vector_env import _async_worker
 
 from a2c_runtime.envs.python import workers
+from a2c_runtime.envs.python.sync import Step
 from a2c_runtime.envs.single import Recipe
 from a2c_runtime.errors import UserError
 
@@ -19,6 +20,7 @@ class AsyncEnvs(gym.vector.AsyncVectorEnv):
         serve = partial(_serve, workers.pack(recipe), seed)
         self._names = [recipe.name(index) for index in range(num_envs)]
         self._watch = workers.HangWatch()
+        self._info: dict[str, Any] = {}
         self.parent_pipes, self.processes = [], []
         try:
             with workers.starting():
@@ -26,6 +28,25 @@ class AsyncEnvs(gym.vector.AsyncVectorEnv):
         except BaseException:
             self.close()
             raise
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        obs, self._info = super().reset(**options)
+        return obs, self._info
+
+    def step(self, actions: Any) -> Step:
+        result = super().step(actions)
+        self._info = result[-1]
+        return result
+
+    def forward_info(self, key: str) -> dict[str, Any]:
+        self._info = dict(self._info)
+        for row, number in enumerate(self.call("forward_info", key)):
+            if number is not None:
+                self._add_info(self._info, {key: number}, row)
+        return self._info
+
+    def info_keys(self) -> list[str]:
+        return sorted(set().union(*self.call("info_keys")))
 
     def _check_spaces(self) -> None:
         """Gymnasium's first word to the workers, and so the place to put our pipes in place of its own."""

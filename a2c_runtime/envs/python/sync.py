@@ -7,10 +7,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import create_empty_array
 
-from a2c_runtime.envs.tidy import MASK, mask_size
+from a2c_runtime.base.masks import MASK, mask_size
 from a2c_runtime.errors import UserError
 
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
+SPARE_INFO_COLUMNS = 16  # memory that is shared with workers cannot grow once they have started
 
 
 class Buffers:
@@ -23,8 +24,20 @@ class Buffers:
         self.truncated = allocate((rows,), dtype=bool)
         self.values = {key: allocate((rows,), dtype=np.float64) for key in log_info}
         self.values[MASK] = allocate((rows, mask_size(env.action_space)), dtype=bool)
-        self.given = allocate((rows, len(self.values)), dtype=bool)
+        self._spare = [allocate((rows,), dtype=np.float64) for _ in range(SPARE_INFO_COLUMNS)]
+        self.given = allocate((rows, len(self.values) + SPARE_INFO_COLUMNS), dtype=bool)
         self._columns = {key: column for column, key in enumerate(self.values)}
+
+    def add_info_column(self, key: str) -> None:
+        if key in self.values:
+            return
+        if not self._spare:
+            raise UserError(
+                f"at most {SPARE_INFO_COLUMNS} keys of info can be read besides those that --log-info names: "
+                f"add {key} to --log-info"
+            )
+        self._columns[key] = len(self.values)
+        self.values[key] = self._spare.pop()
 
     def put_info(self, row: int, info: dict[str, Any]) -> None:
         for key, value in info.items():
@@ -34,7 +47,7 @@ class Buffers:
     def results(self) -> Step:
         info = {}
         if np.count_nonzero(self.given):
-            for key, given in zip(self.values, self.given.T, strict=True):
+            for key, given in zip(self.values, self.given.T, strict=False):
                 if np.count_nonzero(given):
                     info[key], info[f"_{key}"] = self.values[key], given
         return self.obs, self.rewards, self.terminated, self.truncated, info
@@ -64,6 +77,16 @@ class SyncEnvs(gym.vector.SyncVectorEnv):
     def step(self, actions: Any) -> Step:
         self.advance(actions)
         return self.buffers.results()
+
+    def forward_info(self, key: str) -> dict[str, Any]:
+        self.buffers.add_info_column(key)
+        for row, number in enumerate(self.call("forward_info", key)):
+            if number is not None:
+                self.buffers.put_info(row, {key: number})
+        return self.buffers.results()[-1]
+
+    def info_keys(self) -> list[str]:
+        return sorted(set().union(*self.call("info_keys")))
 
     def advance(self, actions: Any) -> None:
         """Step every env, and leave the results in the buffers."""
