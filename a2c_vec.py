@@ -1,35 +1,23 @@
-"""A2C, PPO and REINFORCE on a batch of Gymnasium envs. The whole algorithm is in this file.
+"""A2C, PPO and REINFORCE on a batch of Gymnasium envs. The whole algorithm is in this file, in the order that it runs.
 
-Edit it as you would any PyTorch script. `train` captures the functions above it, which means that their
-tensor operations are recorded once and replayed without Python. Pass --runner eager to debug them.
-
-The estimators are in gae.py. In a2c_runtime are the loop that steps the envs (rollout.py), the action
-distributions (actions.py), the running statistics (normalisers.py), and Adam and RMSprop (optimizer.py).
+Edit it as you would any PyTorch script. `train` captures the functions above it: their tensor operations are recorded
+and replayed as machine code, with the results that PyTorch would give. Pass --runner eager to debug them.
 """
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from os import PathLike
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+import a2c_runtime as rt
 import gae
-from a2c_runtime.agent.actions import Actions, Distribution
-from a2c_runtime.agent.normalisers import ReturnScale, weighted_sums
-from a2c_runtime.agent.observations import Features, Observations, Stored
-from a2c_runtime.base.trees import map_leaves
-from a2c_runtime.errors import UserError
-from a2c_runtime.optimizer import Optimizer
-from a2c_runtime.policy.policy import Policy, load_policy
-from a2c_runtime.rollout import Outcomes
-from a2c_runtime.run.run import Callback, EnvSource, Result, Run
-from a2c_runtime.settings.flags import run_command
+from a2c_runtime import Actions, Observations, Ranks, Stored, map_leaves
 from a2c_runtime.settings.schema import Count, Fraction, Positive, Range, RunArgs, Weight
 
 Estimator = Literal["gae", "n-step", "td", "monte-carlo"]
@@ -103,16 +91,15 @@ class Args(RunArgs):
     """clip the gradient to this length"""
 
     algo_defaults: ClassVar = {
-        "ppo": {
-            "optimizer": "adam",
-            "learning_rate": 5e-4,
-            "num_steps": 128,
-            "update_epochs": 10,
-            "num_minibatches": 8,
-        },
-        "reinforce": {"optimizer": "adam", "learning_rate": 3e-3, "advantage": "monte-carlo"},
+        "ppo": dict(optimizer="adam", learning_rate=5e-4, num_steps=128, update_epochs=10, num_minibatches=8),
+        "reinforce": dict(optimizer="adam", learning_rate=3e-3, advantage="monte-carlo"),
     }
     image_defaults: ClassVar = {"learning_rate": 3e-4}  # a CNN diverges at the rate that suits a small network
+    only_with: ClassVar = {  # so that a run can say when a flag has no effect
+        **dict.fromkeys(["clip_coef", "clip_vloss", "target_kl"], {"algo": "ppo"}),
+        "gae_lambda": {"advantage": "gae", "value_target": "gae"},
+        "n_step": {"advantage": "n-step", "value_target": "n-step"},
+    }
 
 
 # The agent
@@ -149,7 +136,6 @@ class Network(nn.Module):
 
     def __init__(self, observations: Observations, actions: Actions, args: Args) -> None:
         super().__init__()
-        self.bf16 = args.bf16
         self.cnns = nn.ModuleList(cnn(*shape) for shape in observations.image_shapes)
         size = observations.vector_size + 512 * len(self.cnns)
         hidden = args.hidden_sizes if observations.vector_size else ()  # a CNN has its own hidden layer
@@ -161,9 +147,8 @@ class Network(nn.Module):
         if args.algo != "reinforce":
             self.critic = mlp(middle, separate).append(initialised(nn.Linear(last, 1), gain=1.0))
 
-    def forward(self, obs: Features) -> tuple[Tensor, Tensor | None]:
-        with torch.autocast(obs.vector.device.type, torch.bfloat16) if self.bf16 and self.training else nullcontext():
-            seen = [network(image).float() for network, image in zip(self.cnns, obs.images, strict=True)]
+    def forward(self, obs: rt.Features) -> tuple[Tensor, Tensor | None]:
+        seen = [network(image) for network, image in zip(self.cnns, obs.images, strict=True)]
         features = self.backbone(torch.cat([obs.vector, *seen], 1) if seen else obs.vector)
         return self.actor(features), self.critic(features) if self.critic else None
 
@@ -179,109 +164,120 @@ class Agent(nn.Module):
         self.observations = Observations(observation_space, args.norm_obs)
         self.actions = Actions(action_space, args.log_std)
         self.network = network if isinstance(network, nn.Module) else network(self.observations, self.actions, args)
-        self.return_scale = ReturnScale(args.num_envs)
+        self.return_scale = rt.ReturnScale()
         self.has_critic = args.algo != "reinforce"
 
-    def forward(self, obs: Stored) -> tuple[Distribution, Tensor]:
+    def forward(self, obs: Stored) -> tuple[rt.Distribution, Tensor]:
         outputs, values = self.network(self.observations(obs))
         values = values.reshape(outputs.shape[0]) if self.has_critic else outputs.new_zeros(outputs.shape[0])
-        return self.actions(outputs, obs.mask), values
+        return self.actions(outputs, obs.mask), values  # any of torch.distributions will do as the policy
 
 
-# Acting, and judging a rollout. Capture drops whatever a result does not need, so acting skips the critic.
+# Stepping the envs. Capture drops whatever a result does not need, so acting skips the critic.
+
+
+class Carry(NamedTuple):
+    """Passes from step to step, and from rollout to rollout."""
+
+    obs: Stored
+    noise: Tensor | None  # for exploration that drifts
+    earned: Tensor  # the discounted sum of the episode's rewards so far
+
+
+class Step(NamedTuple):
+    """Add a field, and it is stored as [T, N, ...]."""
+
+    obs: Stored
+    action: Tensor
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    valid: Tensor  # False where the step was a reset and not a transition
+    final_obs: Stored | None  # only from envs that reset in the same step
+    earned: Tensor
+
+
+def first_carry(agent: Agent, args: Args, envs: rt.TensorEnvs) -> Carry:
+    zeros = torch.zeros(envs.count, agent.actions.action_size, device=envs.device)
+    return Carry(envs.reset(), torch.randn_like(zeros) if args.noise_correlation else None, zeros.sum(1))
 
 
 @torch.no_grad()
-def act(agent: Agent, obs: Stored, noise: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-    action = agent(obs)[0].sample(noise)
-    return action, agent.actions.to_env(action)
+def env_step(agent: Agent, args: Args, envs: rt.TensorEnvs, carry: Carry) -> tuple[Carry, Step]:
+    policy, _ = agent(carry.obs)
+    if (noise := carry.noise) is not None:  # still standard normal at each step
+        noise = args.noise_correlation * noise + (1 - args.noise_correlation**2) ** 0.5 * torch.randn_like(noise)
+    action = policy.sample() if noise is None else policy.sample(noise=noise)
+    out = envs.step(agent.actions.to_env(action))  # it also has `first`, and numbers such as info["cost"]
+    earned = args.gamma * carry.earned + out.reward
+    step = Step(carry.obs, action, out.reward, out.terminated, out.truncated, out.valid, out.final_obs, earned)
+    return Carry(out.obs, noise, torch.where(out.first, 0, earned)), step
 
 
-@torch.no_grad()
-def assess(agent: Agent, args: Args, obs: Stored, actions: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Values, and for PPO the actions' log-probabilities, before the update changes them."""
-    policy, values = agent(obs)
-    return values, policy.log_prob_and_entropy(actions)[0] if args.algo == "ppo" else None
+def flat(tree: Any) -> Any:
+    """From [T, N, ...] to [T * N, ...]."""
+    return map_leaves(lambda tensor: tensor.flatten(0, 1), tree)
+
+
+# Advantages
 
 
 class Targets(NamedTuple):
-    """One entry for each of the rollout's T * N steps."""
-
     advantages: Tensor
     returns: Tensor
     values: Tensor
-    log_probs: Tensor | None
-    valid: Tensor  # 0 where the step was a reset and not a transition
+    log_probs: Tensor | None  # of the actions, before the update: for PPO
 
 
-class Sums(NamedTuple):
-    """Sums over a rollout's valid steps, which ranks can add up."""
-
-    steps: Tensor
-    advantages: Tensor  # and of their squares
-    observations: Tensor | None  # these two are for the normalisers
-    returns: Tensor | None
-
-
-def estimate(
-    agent: Agent, args: Args, obs: Stored, outcomes: Outcomes, all_values: Tensor, log_probs: Tensor | None
-) -> tuple[Targets, Sums]:
-    """Advantages and value targets. `all_values` has the steps' own values first and those they led to last."""
-    rewards, terminated, truncated, valid = outcomes
-    steps, envs = rewards.shape
-    values, next_values = all_values.view(-1, envs)[:steps], all_values.view(-1, envs)[-steps:]
-    scaled = rewards / agent.return_scale.scale if args.norm_reward else rewards
+@torch.no_grad()
+def estimate(agent: Agent, args: Args, ranks: Ranks, steps: Step, carry: Carry) -> tuple[Targets, dict[str, Tensor]]:
+    policy, values = agent(flat(steps.obs))
+    values, valid = values.view_as(steps.reward), steps.valid
+    log_probs = policy.log_prob(flat(steps.action)).view_as(values) if args.algo == "ppo" else None
+    if steps.final_obs is None:
+        next_values = torch.cat([values[1:], agent(carry.obs)[1][None]])
+    else:
+        next_values = agent(flat(steps.final_obs))[1].view_as(values)
+    rewards = steps.reward / agent.return_scale.scale if args.norm_reward else steps.reward
 
     def advantages_by(estimator: Estimator) -> Tensor:
-        inputs = scaled, values, next_values, terminated, truncated, args.gamma
+        inputs = rewards, values, next_values, steps.terminated, steps.truncated | ~valid, args.gamma
         if estimator == "n-step":
-            return gae.n_step(*inputs, args.n_step)
-        return gae.gae(*inputs, {"gae": args.gae_lambda, "td": 0.0, "monte-carlo": 1.0}[estimator])
+            return gae.n_step(*inputs, args.n_step) * valid
+        return gae.gae(*inputs, {"gae": args.gae_lambda, "td": 0.0, "monte-carlo": 1.0}[estimator]) * valid
 
     advantages = advantages_by(args.advantage)
     returns = values + (advantages_by(args.value_target) if args.value_target else advantages)
-    log_probs = None if log_probs is None else log_probs[: steps * envs]
-    targets = Targets(*map_leaves(torch.flatten, (advantages, returns, values, log_probs, valid)))
-    return targets, Sums(
-        valid.double().sum(),
-        weighted_sums(targets.advantages[:, None], targets.valid),
-        agent.observations.measure(obs, targets.valid),
-        agent.return_scale.measure(rewards, terminated | truncated, valid, args.gamma) if args.norm_reward else None,
-    )
+    errors, spread = (mean((x - mean(x, valid)).square(), valid) for x in (returns - values, returns))
+    metrics = {"losses/explained_variance": 1 - errors / spread} if agent.has_critic else {}
+    advantages = standardise(advantages, valid, ranks) if args.norm_adv else advantages
+    return Targets(advantages, returns, values, log_probs), metrics
 
 
-def standardise(advantages: Tensor, sums: Sums) -> Tensor:
-    """To mean 0 and deviation 1 over the valid steps."""
-    mean = sums.advantages[0] / sums.steps.clamp(min=1)
-    variance = (sums.advantages[1] - sums.steps * mean.square()).clamp(min=0) / (sums.steps - 1).clamp(min=1)
-    return (advantages - mean.float()) / (variance.sqrt().float() + 1e-8)
+def mean(x: Tensor, valid: Tensor) -> Tensor:
+    """Over the valid steps. A scalar is its own mean."""
+    if x.ndim and x.shape != valid.shape:
+        raise rt.UserError(f"a term has shape {list(x.shape)}, not one entry a sample: it has been broadcast")
+    return (x * valid).sum() / valid.sum().clamp(min=1) if x.ndim else x
 
 
-def update_normalisers(agent: Agent, sums: Sums) -> None:
-    """Only after an update, so that it sees observations as the rollout saw them."""
-    agent.observations.update(sums.observations, sums.steps)
-    if sums.returns is not None:
-        agent.return_scale.update(sums.returns, sums.steps)
+def standardise(advantages: Tensor, valid: Tensor, ranks: Ranks) -> Tensor:
+    """To mean 0 and deviation 1 over the valid steps of all ranks."""
+    count, total = ranks.add_up(valid.float().sum(), (advantages * valid).sum())
+    centred = (advantages - total / count.clamp(min=1)) * valid
+    deviation = (ranks.add_up(centred.square().sum())[0] / (count - 1).clamp(min=1)).sqrt()
+    return torch.where(count > 1, centred / (deviation + 1e-8), advantages)
 
 
 # Learning
 
 
-class Batch(NamedTuple):
-    obs: Stored
-    actions: Tensor
-    targets: Targets
-
-
-def select(batch: Batch, rows: Tensor) -> Batch:
-    return map_leaves(lambda tensor: tensor.index_select(0, rows), batch)
-
-
-def loss(agent: Agent, args: Args, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss of each sample, and the terms to log. All are [B]."""
-    advantages, returns, old_values, old_log_probs, _ = batch.targets
+def loss(agent: Agent, args: Args, batch: Step, targets: Targets) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss and the terms to log. Each is [B], with an entry for each sample, or a scalar."""
+    advantages, returns, old_values, old_log_probs = targets
     policy, values = agent(batch.obs)
-    log_probs, entropy = policy.log_prob_and_entropy(batch.actions)
+    log_probs, entropy = policy.log_prob(batch.action), policy.entropy()
+    returns = torch.where(batch.valid, returns, values.detach())  # a reset has no value error, and no advantage
     value_loss = (values - returns).square()
     terms = {}
     if old_log_probs is None:  # A2C and REINFORCE
@@ -300,109 +296,106 @@ def loss(agent: Agent, args: Args, batch: Batch) -> tuple[Tensor, dict[str, Tens
     return total, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, **terms}
 
 
-class Totals(NamedTuple):
-    """Sums over a batch's valid samples, so that tiles of it, and ranks, can be added up."""
+class Optimizer(nn.Module):
+    """The steps of torch.optim's Adam and RMSprop, without the second that importing them takes."""
 
-    gradient: Tensor
-    steps: Tensor
-    terms: dict[str, Tensor]
+    def __init__(self, agent: Agent) -> None:
+        super().__init__()
+        self.steps = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.mean, self.square = (nn.Buffer(torch.zeros(sum(p.numel() for p in agent.parameters()))) for _ in "ms")
+
+    @torch.no_grad()
+    def step(self, agent: Agent, args: Args, rate_factor: Tensor) -> None:
+        named = dict(agent.named_parameters())
+        gradient = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in named.values()])
+        self.square.lerp_(gradient.square(), 0.001 if args.optimizer == "adam" else 0.01)
+        if args.optimizer == "adam":
+            self.steps += 1
+            gradient = self.mean.lerp_(gradient, 0.1) / (1 - 0.9**self.steps)
+        change = gradient / ((self.square / (1 - 0.999**self.steps if args.optimizer == "adam" else 1)).sqrt() + 1e-5)
+        for (name, p), part in zip(named.items(), change.split([p.numel() for p in named.values()]), strict=True):
+            has_own_rate = "critic" in name and args.critic_learning_rate is not None
+            if p.grad is not None:
+                p -= part.view_as(p) * (
+                    rate_factor * (args.critic_learning_rate if has_own_rate else args.learning_rate)
+                )
 
 
-def gradient(agent: Agent, args: Args, optimizer: Optimizer, batch: Batch) -> Totals:
+def learn(
+    agent: Agent, args: Args, optimizer: Optimizer, ranks: Ranks, done: Tensor, rollout: tuple, rows: Tensor | None
+) -> dict[str, Tensor]:
+    """One step of the optimizer, on some rows of the rollout or on all. `done` is the run's step count."""
+    batch, targets = map_leaves(lambda tensor: tensor if rows is None else tensor[rows], flat(rollout))
     agent.train()
-    try:
-        total, terms = loss(agent, args, batch)
-    finally:
-        agent.eval()
-    valid = batch.targets.valid
-    if total.shape != valid.shape:
-        raise UserError(f"the loss has shape {list(total.shape)}, not one entry a sample: a term has been broadcast")
-    terms = {name: (term.detach() * valid).sum() for name, term in terms.items()}
-    return Totals(optimizer.gradient((total * valid).sum()), valid.sum(), terms)
+    total, terms = loss(agent, args, batch, targets)
+    agent.eval()
+    mean(total, batch.valid).backward()
+    metrics = {f"losses/{name}": mean(term.detach(), batch.valid) for name, term in terms.items()}
+    metrics = ranks.average(agent, metrics, batch.valid)
+    metrics["losses/grad_norm"] = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+    rate_factor = (1 - done / args.total_timesteps if args.anneal_lr else torch.ones_like(done)).float()
+    optimizer.step(agent, args, rate_factor)
+    agent.zero_grad()
+    return metrics | {"charts/learning_rate": args.learning_rate * rate_factor}
 
 
-def step(args: Args, optimizer: Optimizer, summed: Tensor, count: Tensor, steps_done: Tensor) -> tuple[Tensor, Tensor]:
-    """Clip the mean gradient and follow it. Returns its length before clipping, and the learning rate."""
-    count = count.clamp(min=1)
-    norm = summed.square().sum().sqrt() / count
-    rate_factor = (1 - steps_done / args.total_timesteps if args.anneal_lr else torch.ones_like(steps_done)).float()
-    optimizer.step(summed * ((args.max_grad_norm / (norm + 1e-6)).clamp(max=1) / count), rate_factor)
-    return norm, args.learning_rate * rate_factor
-
-
-def explained_variance(targets: Targets) -> Tensor:
-    def variance(x: Tensor) -> Tensor:
-        mean = (x * targets.valid).sum() / targets.valid.sum()
-        return ((x - mean).square() * targets.valid).sum()
-
-    return 1 - variance(targets.returns - targets.values) / variance(targets.returns)
+def update_normalisers(agent: Agent, args: Args, ranks: Ranks, steps: Step) -> None:
+    """Only after an update, so that it sees observations as the rollout saw them."""
+    agent.observations.update(flat(steps.obs), flat(steps.valid), ranks.add_up)
+    if args.norm_reward:
+        agent.return_scale.update(steps.earned, steps.valid, ranks.add_up)
 
 
 def train(
-    args: Args, env: EnvSource = None, callback: Callback | None = None, network: NetworkSource = Network
-) -> Result:
+    args: Args, env: rt.EnvSource = None, callback: rt.Callback | None = None, network: NetworkSource = Network
+) -> rt.Result:
     """Train on args.env_id, or on `env`: a VectorEnv or a function that makes one env.
 
     `callback(run)` is called after each update, and stops the run by returning True.
     """
-    with Run(args, env, callback) as run:
-        args, capture = run.args, run.capture
+    with rt.Run(args, env, callback) as run:
+        args, capture, ranks = run.args, run.capture, run.ranks
         if args.algo == "reinforce" and {args.advantage, args.value_target} - {"monte-carlo", None}:
-            raise UserError("REINFORCE has no critic to bootstrap from: leave out --advantage and --value-target")
+            raise rt.UserError("REINFORCE has no critic to bootstrap from: leave out --advantage and --value-target")
         agent = Agent(run.observation_space, run.action_space, args, network).to(run.device)
-        rate = args.learning_rate
-        critic_rate = rate if args.critic_learning_rate is None else args.critic_learning_rate
-        optimizer = Optimizer(agent, args.optimizer, lambda name: critic_rate if "critic" in name else rate)
+        optimizer = Optimizer(agent).to(run.device)
         whole_episodes = "monte-carlo" in (args.advantage, args.value_target)
-        rollout = run.start(agent, optimizer, whole_episodes, args.noise_correlation)
+        envs = run.start(agent, optimizer, whole_episodes)
 
-        fast_act = capture(act, agent)
-        fast_assess = capture(assess, agent, args)
-        fast_estimate = capture(estimate, agent, args)
-        fast_standardise = capture(standardise)
-        fast_select = capture(select)
-        fast_gradient = capture(gradient, agent, args, optimizer)
-        fast_step = capture(step, args, optimizer)
-        fast_update_normalisers = capture(update_normalisers, agent)
-        fast_explained_variance = capture(explained_variance)
+        # What is handed to capture, or to run.keep(name=thing), is saved and resumed with the run.
+        until = envs.are_done if whole_episodes else None
+        collect = capture.scan(env_step, agent, args, envs, length=run.num_steps, until=until)
+        fast_estimate = capture(estimate, agent, args, ranks)
+        fast_learn = capture(learn, agent, args, optimizer, ranks, run.steps)
+        fast_update_normalisers = capture(update_normalisers, agent, args, ranks)
 
-        def metrics() -> dict[str, Tensor | float]:
-            count = max(float(totals.steps), 1)
-            logged: dict = {f"losses/{name}": float(total) / count for name, total in totals.terms.items()}
-            if agent.has_critic:
-                logged["losses/explained_variance"] = fast_explained_variance(targets)
-            return logged | {"losses/grad_norm": grad_norm, "charts/learning_rate": learning_rate}
-
+        carry = None
         while run.going():
-            rollout.collect(fast_act)  # num_steps times: act on the observations, then envs.step
-            values, log_probs = fast_assess(rollout.all_obs, rollout.all_actions)
-            targets, sums = fast_estimate(rollout.obs, rollout.outcomes, values, log_probs)
-            run.ranks.add_up(sums)
-            if args.norm_adv:
-                targets = targets._replace(advantages=fast_standardise(targets.advantages, sums))
-            batch = Batch(rollout.obs, rollout.actions, targets)
-
+            if carry is None or whole_episodes:
+                carry = first_carry(agent, args, envs)
+            carry, steps = collect(carry)  # env_step, run.num_steps times
+            targets, scores = fast_estimate(steps, carry)
             for _ in range(args.update_epochs):
-                for rows in run.minibatches:  # shuffled row numbers, or None for the whole batch
-                    totals = fast_gradient(batch if rows is None else fast_select(batch, rows))
-                    run.ranks.add_up(totals)
-                    grad_norm, learning_rate = fast_step(totals.gradient, totals.steps, run.steps)
-                if args.algo == "ppo" and args.target_kl and totals.terms["approx_kl"] > args.target_kl * totals.steps:
+                minibatches: Any = [None]
+                if args.num_minibatches > 1:
+                    minibatches = torch.randperm(steps.valid.numel()).to(run.device).tensor_split(args.num_minibatches)
+                for rows in minibatches:
+                    metrics = fast_learn((steps, targets), rows)
+                if args.algo == "ppo" and args.target_kl and metrics["losses/approx_kl"] > args.target_kl:
                     break
-
-            if sums.observations is not None or sums.returns is not None:
-                fast_update_normalisers(sums)
-            run.end_update(sums.steps, metrics)
+            if args.norm_obs or args.norm_reward:
+                fast_update_normalisers(steps)
+            run.end_update(steps, metrics, scores)
     return run.result
 
 
-def load(run_dir: str | PathLike, network: NetworkSource = Network) -> Policy:
+def load(run_dir: str | PathLike, network: NetworkSource = Network) -> rt.Policy:
     """The policy in a run folder or checkpoint file. It needs no env, only the network that it was trained with."""
-    return load_policy(run_dir, Args, lambda *spaces_and_args: Agent(*spaces_and_args, network))  # type: ignore[call-arg]
+    return rt.load_policy(run_dir, Args, lambda *spaces_and_args: Agent(*spaces_and_args, network))  # type: ignore[call-arg]
 
 
 def main() -> None:
-    run_command(Args, train)
+    rt.run_command(Args, train)
 
 
 if __name__ == "__main__":

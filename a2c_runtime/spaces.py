@@ -1,12 +1,15 @@
 """Take Gymnasium's nested spaces apart into their simple parts, and store them as plain data."""
 
+import math
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
+from a2c_runtime.base.masks import mask_size
 from a2c_runtime.errors import UserError
 
 Path = tuple[str | int, ...]
@@ -60,6 +63,26 @@ def choices(space: Any) -> tuple[np.ndarray, np.ndarray]:
         return low, high - low + 1
     count = space.n if isinstance(space, spaces.Discrete) else space.nvec
     return np.ravel(space.start).astype(np.int64), np.ravel(count).astype(np.int64)
+
+
+def is_continuous(space: Any) -> bool:
+    """Whether an action in this simple space is a number, and not a choice."""
+    return isinstance(space, spaces.Box) and not mask_size(space)
+
+
+class ActionGroup(NamedTuple):
+    """Neighbouring elements of an action that are alike."""
+
+    count: int  # type: ignore[assignment]
+    options: int  # for each; 0 if they are continuous
+
+
+def action_groups(space: spaces.Space) -> list[ActionGroup]:
+    groups = []
+    for _, kind in parts_of(space, "action"):
+        options = [0] * math.prod(kind.shape) if is_continuous(kind) else choices(kind)[1].tolist()
+        groups += [ActionGroup(len(list(alike)), size) for size, alike in groupby(options)]
+    return groups
 
 
 def storage_dtype(space: Any) -> np.dtype:

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
+from torch.distributions import Categorical
 
-from a2c_runtime.agent.actions import Choices
-from a2c_runtime.agent.observations import Stored
+from a2c_runtime.agent.actions import Choices, greedy
+from a2c_runtime.envs.buffers import Stored
 from a2c_runtime.errors import UserError
 from a2c_runtime.policy.policy import greedy_action, state_value
 from a2c_runtime.spaces import Part, storage_dtype, torch_dtype
@@ -87,14 +88,15 @@ class GodotGraph(Graph):
 
     def forward(self, *batches: Tensor) -> tuple[Tensor, ...]:
         obs, slots = self.stored(batches), []
-        for head in self.agent(obs)[0].heads:
-            if isinstance(head, Choices):
+        policy = self.agent(obs)[0]
+        for factor in getattr(policy, "factors", [policy]):
+            if isinstance(factor, Choices | Categorical):
                 # Older plugins choose 0 when every logit is negative. A shift changes neither argmax nor softmax.
-                slots.append((head.logits - head.logits.amax(2, keepdim=True) + 1).flatten(1))
+                slots.append((factor.logits - factor.logits.amax(-1, keepdim=True) + 1).flatten(1))
                 continue
-            slots.append(head.mean.clamp(-1.0, 1.0))
+            slots.append(greedy(factor).clamp(-1.0, 1.0))
             if self.agent.actions.mask_size:  # beside a discrete head, the plugin steps over a log-std for each mean
-                slots.append(head.log_std.expand_as(head.mean))
+                slots.append(factor.stddev.log())
         return torch.cat(slots, 1), batches[-1].clone(), *self.values(obs)
 
 

@@ -1,25 +1,49 @@
-"""Action heads: from a network's outputs to a distribution, and from its samples to the env's space.
+"""From a network's outputs to a distribution over actions, and from its samples to the env's space.
 
 An action is one float32 row: an index for each choice, and for each continuous element a value that
-is ±1 at the Box's bounds. Noise is drawn outside, so sampling is a pure function.
+is ±1 at the Box's bounds.
 """
 
 import math
-from itertools import groupby
-from typing import Any
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from torch import Tensor, nn
+from torch import Tensor, distributions, nn
 
-from a2c_runtime.envs.tidy import MOST_INTEGERS_AS_CHOICES
 from a2c_runtime.errors import UserError
-from a2c_runtime.spaces import choices, parts_of, skeleton, torch_dtype
+from a2c_runtime.spaces import action_groups, choices, is_continuous, parts_of, skeleton, torch_dtype
 
 MASKED_LOGIT = -1e9  # finite, since -inf * 0 is NaN
 MOST_LOGITS = 100_000
 WIDEST_RESCALED_BOX = 1e6  # wider bounds only stand for "any number"
+
+
+class Distribution(Protocol):
+    """What is used of torch.distributions' interface. `log_prob` and `entropy` give one number for each row."""
+
+    def sample(self, *args: Any, **kwargs: Any) -> Tensor: ...
+
+    def log_prob(self, value: Tensor) -> Tensor: ...
+
+    def entropy(self) -> Tensor: ...
+
+
+def greedy(policy: Any) -> Tensor:
+    """The mode; for a transformed distribution, its base's, transformed; for one that has no mode, the mean."""
+    if isinstance(policy, distributions.Independent):
+        return greedy(policy.base_dist)
+    if isinstance(policy, distributions.Beta):  # its mode is NaN, or at a bound, while it is still wide
+        return policy.mean
+    if isinstance(policy, distributions.TransformedDistribution):
+        return distributions.ComposeTransform(policy.transforms)(greedy(policy.base_dist))
+    for name in ("mode", "mean"):
+        if getattr(type(policy), name, None) is not getattr(distributions.Distribution, name) and hasattr(policy, name):
+            value = getattr(policy, name)
+            return value() if callable(value) else value
+    raise UserError(f"the policy's {type(policy).__name__} has neither a mode nor a mean to act on: give it a mode")
 
 
 class Choices:
@@ -28,60 +52,74 @@ class Choices:
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits
 
-    def sample(self, log_exponential: Tensor) -> Tensor:
-        return (self.logits - log_exponential.reshape(self.logits.shape)).argmax(2).float()  # the Gumbel-max trick
+    def sample(self, _: Tensor | None = None) -> Tensor:
+        gumbel = -torch.empty_like(self.logits).exponential_().log()
+        return (self.logits + gumbel).argmax(2).float()
 
+    @property
     def mode(self) -> Tensor:
         return self.logits.argmax(2).float()
 
-    def log_prob_and_entropy(self, action: Tensor) -> tuple[Tensor, Tensor]:
-        # Samples go last: kernels are slow over a short last dimension.
-        logits = self.logits.flatten(1).T.reshape(*self.logits.shape[1:], -1)
-        logits = logits - logits.detach().amax(1, keepdim=True)
-        log_probs = logits - logits.exp().sum(1, keepdim=True).log()
-        chosen = action.T[:, None] == torch.arange(logits.shape[1], dtype=action.dtype, device=action.device)[:, None]
-        log_probs = log_probs.flatten(0, 1)
-        return (log_probs * chosen.flatten(0, 1)).sum(0), -(log_probs.exp() * log_probs).sum(0)
+    def log_prob(self, action: Tensor) -> Tensor:
+        options = torch.arange(self.logits.shape[2], dtype=action.dtype, device=action.device)
+        return torch.where(action.T[:, None] == options[:, None], self._log_probs, 0).sum((0, 1))
+
+    def entropy(self) -> Tensor:
+        return -(self._log_probs.exp() * self._log_probs).sum((0, 1))
+
+    @cached_property
+    def _log_probs(self) -> Tensor:
+        """[choices, options, B], as torch's kernels are slow over a short last dimension."""
+        return self.logits.permute(1, 2, 0).log_softmax(1)
 
 
 class Gaussians:
     """Independent normal distributions. Means are [B, size]."""
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
-        self.mean, self.log_std = mean, log_std
+        self.mode = self.mean = mean
+        self.log_std = log_std
 
-    def sample(self, normal: Tensor) -> Tensor:
-        return self.mean + self.log_std.exp() * normal
+    def sample(self, noise: Tensor | None = None) -> Tensor:
+        return self.mean + self.log_std.exp() * (torch.randn_like(self.mean) if noise is None else noise)
 
-    def mode(self) -> Tensor:
-        return self.mean
-
-    def log_prob_and_entropy(self, action: Tensor) -> tuple[Tensor, Tensor]:
-        size = self.mean.shape[1]
-        spread = self.log_std.sum() + size / 2 * math.log(2 * math.pi)
+    def log_prob(self, action: Tensor) -> Tensor:
         distance = ((action - self.mean).T * (-self.log_std).exp()[:, None]).square().sum(0)
-        return -0.5 * distance - spread, (spread + size / 2).expand(distance.shape)
+        return -0.5 * distance - self._log_normaliser()
+
+    def entropy(self) -> Tensor:
+        return (self._log_normaliser() + len(self.log_std) / 2).expand(len(self.mean))
+
+    @property
+    def stddev(self) -> Tensor:
+        return self.log_std.exp().expand_as(self.mean)
+
+    def _log_normaliser(self) -> Tensor:
+        return self.log_std.sum() + len(self.log_std) / 2 * math.log(2 * math.pi)
 
 
-class Distribution:
-    """The heads of one action space, as one distribution over [B, action_size] actions."""
+class Joint:
+    """The groups of one action space, as one distribution over [B, action_size] actions."""
 
-    def __init__(self, heads: list[Choices | Gaussians], actions: "Actions") -> None:
-        self.heads, self._actions = heads, actions
+    def __init__(self, factors: list[Choices | Gaussians], widths: list[int]) -> None:
+        self.factors, self._widths = factors, widths
 
-    def sample(self, noise: Tensor) -> Tensor:
-        pieces = _split(noise, self._actions.output_widths)
-        return _join([head.sample(piece) for head, piece in zip(self.heads, pieces, strict=True)])
+    def sample(self, noise: Tensor | None = None) -> Tensor:
+        """`noise`, shaped like the action, stands in for the standard normal draws of continuous elements."""
+        pieces = [None] * len(self.factors) if noise is None else _split(noise, self._widths)
+        return _join([factor.sample(piece) for factor, piece in zip(self.factors, pieces, strict=True)]).detach()
 
+    @property
     def mode(self) -> Tensor:
-        return _join([head.mode() for head in self.heads])
+        return _join([factor.mode for factor in self.factors])
 
-    def log_prob_and_entropy(self, action: Tensor) -> tuple[Tensor, Tensor]:
-        pieces = _split(action, [count for count, _ in self._actions.heads])
-        log_probs, entropies = zip(
-            *(h.log_prob_and_entropy(a) for h, a in zip(self.heads, pieces, strict=True)), strict=True
-        )
-        return sum(log_probs[1:], log_probs[0]), sum(entropies[1:], entropies[0])
+    def log_prob(self, value: Tensor) -> Tensor:
+        first, *others = (f.log_prob(piece) for f, piece in zip(self.factors, _split(value, self._widths), strict=True))
+        return sum(others, first)
+
+    def entropy(self) -> Tensor:
+        first, *others = (factor.entropy() for factor in self.factors)
+        return sum(others, first)
 
 
 class Actions(nn.Module):
@@ -89,63 +127,40 @@ class Actions(nn.Module):
         super().__init__()
         self.space, self.parts, self.skeleton = space, parts_of(space, "action"), skeleton(space)
         self.decoders = nn.ModuleList(_Decoder(part.space) for part in self.parts)
-        self.heads: list[tuple[int, int]] = []  # (elements, options each), with 0 options for a continuous head
-        for _, kind in self.parts:
-            options = [0] * math.prod(kind.shape) if is_continuous(kind) else choices(kind)[1].tolist()
-            self.heads += [(len(list(group)), size) for size, group in groupby(options)]
-        self.output_widths = [count * max(options, 1) for count, options in self.heads]
-        self.output_size, self.action_size = sum(self.output_widths), sum(count for count, _ in self.heads)
-        self.mask_size = sum(count * options for count, options in self.heads)
+        self.groups = action_groups(space)
+        self.output_widths = [count * max(options, 1) for count, options in self.groups]
+        self.output_size, self.action_size = sum(self.output_widths), sum(count for count, _ in self.groups)
+        self.mask_size = sum(count * options for count, options in self.groups)
         if self.mask_size > MOST_LOGITS:
             raise UserError(
                 f"the action space has {self.mask_size:,} choices and the limit is {MOST_LOGITS:,}: "
                 "wrap the env to split it into a MultiDiscrete"
             )
-        self.log_stds = nn.ParameterList(torch.full((n,), float(log_std)) for n, options in self.heads if not options)
+        self.log_stds = nn.ParameterList(torch.full((n,), float(log_std)) for n, options in self.groups if not options)
 
-    def forward(self, outputs: Tensor, mask: Tensor | None = None) -> Distribution:
+    def forward(self, outputs: Tensor, mask: Tensor | None = None) -> Joint:
         if outputs.shape[1:] != (self.output_size,):
             raise UserError(f"the network's policy output is {list(outputs.shape)}: it must be [B, {self.output_size}]")
         log_stds = iter(self.log_stds)
-        masks = None if mask is None else iter(_split(mask, [n * options for n, options in self.heads if options]))
-        heads: list[Choices | Gaussians] = []
-        for (count, options), output in zip(self.heads, _split(outputs, self.output_widths), strict=True):
+        masks = None if mask is None else iter(_split(mask, [n * options for n, options in self.groups if options]))
+        factors: list[Choices | Gaussians] = []
+        for (count, options), output in zip(self.groups, _split(outputs, self.output_widths), strict=True):
             if options:
                 logits = torch.where(next(masks), output, MASKED_LOGIT) if masks else output
-                heads.append(Choices(logits.reshape(-1, count, options)))
+                factors.append(Choices(logits.reshape(-1, count, options)))
             else:
-                heads.append(Gaussians(output, next(log_stds)))
-        return Distribution(heads, self)
+                factors.append(Gaussians(output, next(log_stds)))
+        return Joint(factors, [count for count, _ in self.groups])
 
     def to_env(self, action: Tensor) -> tuple[Tensor, ...]:
         """A tensor for each part of the space, within its bounds and of its dtype."""
-        pieces = _split(action, [math.prod(part.space.shape) for part in self.parts])
+        pieces = _split(action.reshape(-1, self.action_size), [math.prod(part.space.shape) for part in self.parts])
         return tuple(decode(piece) for decode, piece in zip(self.decoders, pieces, strict=True))
 
     def units(self) -> tuple[list[float], list[float]]:
         """For each element of an action, the offset and the gain that take it to the env's units."""
         offsets, gains = zip(*(_units(part.space) for part in self.parts), strict=True)
         return np.concatenate(offsets).tolist(), np.concatenate(gains).tolist()
-
-    def draw_noise(self, noise: Tensor, generator: torch.Generator) -> None:
-        """Fill [..., output_size] with what `sample` needs."""
-        for (_, options), piece in zip(self.heads, _split(noise, self.output_widths), strict=True):
-            drawn = piece.contiguous()  # or torch would take the numbers one at a time
-            if options:
-                # Kept off 0, where the noise would be infinite and could outweigh a mask.
-                drawn.uniform_(1e-20, 1 - 1e-7, generator=generator).log_().neg_().log_()
-            else:
-                drawn.normal_(generator=generator)
-            piece.copy_(drawn)
-
-
-def is_continuous(space: Any) -> bool:
-    if not isinstance(space, spaces.Box):
-        return False
-    return (
-        space.dtype.kind == "f"
-        or (space.high.astype(float) - space.low.astype(float)).max() >= MOST_INTEGERS_AS_CHOICES
-    )
 
 
 def _units(space: Any) -> tuple[np.ndarray, np.ndarray]:

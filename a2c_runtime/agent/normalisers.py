@@ -1,15 +1,11 @@
-"""Running statistics. Each is measured as sums, which ranks can add up, and changes only in `update`."""
+"""Running statistics, which change only in `update`."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from gae import discounted_sum
-
-
-def weighted_sums(rows: Tensor, valid: Tensor) -> Tensor:
-    """[2, D]: the sum of the valid rows and of their squares, in float64."""
-    rows, weights = rows.double(), valid.double()[None]
-    return torch.cat([weights @ rows, weights @ rows.square()])
+AddUp = Callable[..., list[Tensor]]  # gives each tensor's sum over the ranks
 
 
 class Standardiser(nn.Module):
@@ -32,10 +28,10 @@ class Standardiser(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         return ((rows - self.shift) * self.gain).clamp(-10.0, 10.0)
 
-    def measure(self, rows: Tensor, valid: Tensor) -> Tensor:
-        return weighted_sums(rows - self.mean, valid)  # about the mean, or a large offset would swamp the variance
-
-    def update(self, sums: Tensor, count: Tensor) -> None:
+    def update(self, rows: Tensor, valid: Tensor, add_up: AddUp) -> None:
+        # About the mean, or a large offset would swamp the variance.
+        deviations, weights = rows - self.mean, valid.double()[None]
+        count, *sums = add_up(weights.sum(), (weights @ deviations)[0], (weights @ deviations.square())[0])
         total = (self.count + count).clamp(min=1)
         drift = sums[0] / total
         self.variance.copy_(((self.variance * self.count + sums[1]) / total - drift.square()).clamp(min=0))
@@ -51,26 +47,15 @@ class ReturnScale(nn.Module):
     squares: Tensor
     count: Tensor
     scale: Tensor
-    running: Tensor
 
-    def __init__(self, num_envs: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.register_buffer("squares", torch.zeros((), dtype=torch.float64))
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("scale", torch.ones(()))
-        self.register_buffer("running", torch.zeros(1, num_envs), persistent=False)
 
-    def measure(self, rewards: Tensor, ended: Tensor, valid: Tensor, gamma: float) -> Tensor:
-        """Takes [T, N] rollouts in order: an episode's sum carries over from one to the next."""
-        kept = gamma * (valid * ~ended).flip(0)
-        # Reversed in time, the estimators' sum over what follows is a sum over what came before.
-        sums = discounted_sum(
-            torch.cat([rewards.flip(0), self.running]), torch.cat([kept[1:], torch.ones_like(kept[:1]), kept[:1]])
-        )
-        self.running.copy_(sums[:1] * kept[:1])
-        return (sums[:-1] * valid.flip(0)).double().square().sum()
-
-    def update(self, squares: Tensor, count: Tensor) -> None:
+    def update(self, returns_so_far: Tensor, valid: Tensor, add_up: AddUp) -> None:
+        squares, count = add_up((returns_so_far * valid).double().square().sum(), valid.double().sum())
         self.squares += squares
         self.count += count
         self.scale.copy_(torch.where(self.squares > 0, (self.squares / self.count.clamp(min=1)).sqrt(), 1.0))

@@ -8,20 +8,14 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from a2c_runtime.agent.normalisers import Standardiser
+from a2c_runtime.agent.normalisers import AddUp, Standardiser
 from a2c_runtime.base.trees import with_leaves
+from a2c_runtime.envs.buffers import Stored
 from a2c_runtime.errors import UserError
 from a2c_runtime.spaces import choices, parts_of, skeleton
 
 SMALLEST_IMAGE_SIDE = 16  # a smaller grid learns better, and far faster, as a vector
 MOST_CATEGORIES = 100_000
-
-
-class Stored(NamedTuple):
-    """A batch of observations: a tensor for each part of the space, and the action mask if the env gives one."""
-
-    parts: tuple[Tensor, ...]
-    mask: Tensor | None = None
 
 
 class Features(NamedTuple):
@@ -100,12 +94,9 @@ class Observations(nn.Module):
     def box_rows(self, obs: Stored) -> Tensor:
         return _side_by_side(obs, self.boxes, torch.float32)
 
-    def measure(self, obs: Stored, valid: Tensor) -> Tensor | None:
-        return self.standardiser.measure(self.box_rows(obs), valid) if self.standardiser else None
-
-    def update(self, sums: Tensor | None, count: Tensor) -> None:
-        if self.standardiser and sums is not None:
-            self.standardiser.update(sums, count)
+    def update(self, obs: Stored, valid: Tensor, add_up: AddUp) -> None:
+        if self.standardiser:
+            self.standardiser.update(self.box_rows(obs), valid, add_up)
 
 
 def _brightest(space: Any) -> float:

@@ -9,21 +9,20 @@ import numpy as np
 import torch
 
 from a2c_runtime.errors import UserError
-from a2c_runtime.settings.schema import RunArgs
 
 
-def choose_device(args: RunArgs, say: Callable[[str], None]) -> torch.device:
-    if args.device is None and args.cuda and not torch.cuda.is_available():
+def choose_device(name: str | None, cuda: bool, say: Callable[[str], None]) -> torch.device:
+    if name is None and cuda and not torch.cuda.is_available():
         say("--cuda: no GPU is available, so training on the CPU")
         return torch.device("cpu")
     try:
-        device = torch.device(args.device or ("cuda" if args.cuda else "cpu"))
+        device = torch.device(name or ("cuda" if cuda else "cpu"))
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         torch.zeros(1, dtype=torch.float64, device=device).item()
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         cause = str(error).splitlines()[0]
-        raise UserError(f"device {args.device or 'cuda'} cannot be used ({cause}): use --device cpu") from error
+        raise UserError(f"device {name or 'cuda'} cannot be used ({cause}): use --device cpu") from error
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device

@@ -41,9 +41,9 @@ def copy(target: np.ndarray, source: np.ndarray) -> Call:
     return Call(glue("copy"), words, (target, source))
 
 
-def from_numba(function: int, raised: np.ndarray, words: Sequence[int], alive: Any) -> Call:
-    """`function(address of words)`, which returns an integer. If it raises, the one word in `raised` is set."""
-    return Call(glue("from_numba"), [function, raised.ctypes.data, *words], (raised, alive))
+def from_numba(function: int, fault: int, words: Sequence[int], alive: Any) -> Call:
+    """`function(address of words)`. It is skipped if the byte at `fault` is set, and sets it if it raises."""
+    return Call(glue("from_numba"), [function, fault, *words], alive)
 
 
 def glue(function: str) -> int:

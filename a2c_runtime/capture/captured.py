@@ -17,7 +17,9 @@ from a2c_runtime.capture.program import NotCapturable, Program
 from a2c_runtime.capture.python_state import Place, Watch
 from a2c_runtime.capture.recording import Recorder
 from a2c_runtime.capture.replay import MISSED, Replay, changed_numbers
-from a2c_runtime.capture.take import PLAIN, Take, Variable
+from a2c_runtime.capture.results import is_result
+from a2c_runtime.capture.scan import Scan, Until
+from a2c_runtime.capture.take import PLAIN, Take, Variable, Write
 from a2c_runtime.capture.workers import Workers
 from a2c_runtime.errors import UserError
 
@@ -29,6 +31,10 @@ WARM_UP_CALLS = 3  # in a row that may change Python state, as an optimizer's fi
 AUDIT_SECONDS = 2.0
 
 
+class StaleReplay(UserError):
+    """The run must stop without saving."""
+
+
 class Capturer:
     """Captures functions for one runner: "onnx" (the CPU's), "cuda-graph" or "eager"."""
 
@@ -37,15 +43,29 @@ class Capturer:
         self.device = torch.device("cuda" if runner == "cuda-graph" else "cpu")
         self.workers = Workers(threads)
         self.functions: list[Captured] = []
+        self.scans: list[Scan] = []
         self.updates = 0
+        self.writes: list[Write] = []  # to tensors that outlive a call, as recordings have shown them
         self.seconds = 0.0  # spent on recording, compiling and checking
         self.on_torch_work: Callable[[], None] = lambda: None  # called when torch's kernels get some of the work
-        self._audited = 0, 0.0  # at which update, and after how many seconds of training
+        self._keeper: Callable[[Callable, Sequence[Any]], None] = lambda function, context: None
+        self._audited_updates, self._audited_seconds = 0, 0.0
 
     def __call__(self, function: Callable[..., Result], *context: Any) -> Callable[..., Result]:
         """`function` with its leading arguments fixed to `context`; the rest are tensors, or tuples and dicts of them."""
+        self._keeper(function, context)
         self.functions.append(Captured(self, function, context))
         return self.functions[-1]
+
+    def scan(
+        self, function: Callable, *context: Any, length: int, until: Until = None
+    ) -> Callable[[Any], tuple[Any, Any]]:
+        """From a carry to the last carry and the stacked records, where `function(*context, carry)` gives one of each.
+
+        It stops early once `until()` is True, and the records are then padded with zeros.
+        """
+        self.scans.append(Scan(self(function, *context), length, until))  # type: ignore[arg-type]
+        return self.scans[-1]
 
     def eager_functions(self) -> list[str]:
         return [function.name for function in self.functions if function.reason]
@@ -60,18 +80,43 @@ class Capturer:
                 )
         return report
 
-    def audit(self, update: int, seconds: float, first_update: int = 0) -> None:
+    def audit(self, update: int, seconds: float) -> None:
         """Record each function again, if enough training has passed. A difference means that replays were stale."""
-        if seconds - self._audited[1] < AUDIT_SECONDS:
+        if seconds - self._audited_seconds < AUDIT_SECONDS:
             return
         for function in self.functions:
             if not all(replay.still_holds() for replay in function.replays):
-                raise UserError(
-                    f"{function.name} no longer does what was recorded, so updates {max(first_update, self._audited[0]) + 1:,} to "
-                    f"{update:,} may have missed a change in something that it reads. The earlier checkpoint is kept: "
-                    "hold that value in a tensor, or use --runner eager"
+                first = update - (self.updates - self._audited_updates) + 1
+                raise StaleReplay(
+                    f"{function.name} no longer does what was recorded, so updates {first:,} to {update:,} may have "
+                    "missed a change in something that it reads. The earlier checkpoint is kept: hold that value in "
+                    "a tensor, or use --runner eager"
                 )
-        self._audited = update, seconds
+        self._audited_updates, self._audited_seconds = self.updates, seconds
+
+    def hand_contexts_to(self, keeper: Callable[[Callable, Sequence[Any]], None]) -> None:
+        """`keeper` gets each function and its context, from now on and so far."""
+        self._keeper = keeper
+        for function in self.functions:
+            keeper(function.roots[0], function.roots[1:])
+
+    def take_lasting_writes(self) -> list[Write]:
+        """An argument that is changed in place counts once it has outlived an update, unless it is a result."""
+        ripe = [write for write in self.writes if not write.is_argument or write.update < self.updates - 2]
+        self.writes = [write for write in self.writes if not any(write is other for other in ripe)]
+        alive = [
+            write
+            for write in ripe
+            if not write.storage.expired() and (not write.is_argument or write.tensor() is not None)
+        ]
+        return [write for write in alive if not is_result(write.storage.cdata)]
+
+    def close(self) -> None:
+        """Let go of the replays now: a CUDA graph that is collected during another's capture spoils that."""
+        self.workers.close()
+        for function in self.functions:
+            function.replays, function.is_eager = [], True
+        self.scans.clear()
 
     def make_runner(self, program: Program, take: Take) -> Any:
         if self.runner == "cuda-graph":
@@ -135,6 +180,9 @@ class Captured:
             objects = [x for x in leaves(arguments) if not isinstance(x, (Tensor, *PLAIN))]
             take, watch = Take(self.function, arguments, Recorder(self.owner.device)), Watch(*self.roots, *objects)
             returned = take.run(watch.following())
+            self.owner.writes += [
+                write._replace(function=self.name, update=self.owner.updates) for write in take.writes()
+            ]
             try:
                 return self._adopt(take, watch)
             except NotCapturable as objection:

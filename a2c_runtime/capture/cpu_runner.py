@@ -8,6 +8,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from a2c_runtime.capture.effects import Effect, current
 from a2c_runtime.capture.program import Program, overlapping
 from a2c_runtime.capture.workers import Workers
 
+MOST_REMEMBERED = 4096  # sets of arguments that are known not to overlap what is written
 address_of = Tensor.data_ptr
 
 
@@ -33,14 +35,15 @@ class CpuRunner:
         self.plan = plan = _plan(program, len(arguments), self._aliases)
         self._engine, self._scratch = loaded(plan.code) if plan.code else None, Scratch(plan.scratch_bytes)
         self.fault, self.keys = bytearray(1), torch.zeros(plan.keys, dtype=torch.int32, device="cpu")
-        self.generators = generators if plan.can_fail else ()
-        self.effects_done: list[list[Tensor]] = []  # by the last run, if it was abandoned
+        self.generators = generators if plan.can_fail or any(isinstance(x, EffectCall) for x in plan.steps) else ()
+        self.effects_done: list[list[Tensor]] = []  # by a run that was abandoned
+        self._done: list[list[Tensor]] = []
 
         self._tensors: list[Any] = [None] * plan.slots
         self._tensors[CONSTANTS] = torch.frombuffer(bytearray(plan.constants or bytes(8)), dtype=torch.uint8)
         self._tensors[FAULT], self._tensors[KEYS] = torch.frombuffer(self.fault, dtype=torch.bool), self.keys
-        self._given = slice(FIRST_ARGUMENT, FIRST_ARGUMENT + len(arguments) + len(program.results))
-        self._tensors[self._given.stop : self._given.stop + len(program.outside)] = program.outside
+        self.given = slice(FIRST_ARGUMENT, FIRST_ARGUMENT + len(arguments) + len(program.results))
+        self._tensors[self.given.stop : self.given.stop + len(program.outside)] = program.outside
         for slot, size in plan.buffers.items():
             self._tensors[slot] = torch.empty(size + -size % 8, dtype=torch.uint8, device="cpu")
         self.effects = [program.nodes[step.node].op for step in plan.steps if isinstance(step, EffectCall)]
@@ -48,60 +51,71 @@ class CpuRunner:
             for slot, tensor in zip(step.slots, [*effect.inputs, *effect.outputs], strict=True):
                 self._tensors[slot] = tensor
         self.slots = (ctypes.c_int64 * plan.slots)(*(0 if x is None else x.data_ptr() for x in self._tensors))
-        self._set_given = partial(
-            struct.Struct(f"{self._given.stop - FIRST_ARGUMENT}q").pack_into, self.slots, 8 * FIRST_ARGUMENT
-        )
+        self._set_given = self.setter(self.slots, self.given.stop - FIRST_ARGUMENT)
+        self._given_slots = np.frombuffer(self.slots, np.int64)[self.given]
         self.torch_calls = [program.nodes[step.node] for step in plan.steps if isinstance(step, TorchCall)]
-        self._steps = self.steps(ctypes.addressof(self.slots))
-        self._is_one_call = all(isinstance(step, Loops) for step in plan.steps) and len(self._steps) == 1
+        self._steps = self._make_steps()
 
     def run(self, arguments: Sequence[Tensor], results: Sequence[Tensor], result_addresses: Sequence[int]) -> bool:
         """False if the call is abandoned. Then nothing has changed, except by the effects in `effects_done`."""
         addresses = tuple(map(address_of, arguments))
-        if self._aliases and addresses not in self._apart and not self._are_apart(arguments, addresses):
-            self.effects_done = []
+        if self._aliases and addresses not in self._apart and not self.takes(arguments):
             return False
         self._set_given(*addresses, *result_addresses)
-        if self._is_one_call and not self.generators:
-            if self.plan.keys:
-                self.keys.random_()
-            self._steps[0]()
-            if not self.fault[0]:
-                return True
-            self.fault[0] = 0
-            return False
-        self._tensors[self._given] = (*arguments, *results)
+        if not self.torch_calls:
+            return self.attempt()
+        self._tensors[self.given] = (*arguments, *results)
         try:
-            with torch.no_grad():
-                return self.attempt(self._steps)
+            return self.attempt()
         finally:
-            self._tensors[self._given] = [None] * (len(arguments) + len(results))
+            self._tensors[self.given] = [None] * (len(arguments) + len(results))
 
-    def attempt(self, steps: Sequence[Callable[[], None]]) -> bool:
-        states = [generator.get_state() for generator in self.generators]
-        self.effects_done = []
+    def takes(self, arguments: Sequence[Tensor]) -> bool:
+        """Whether what is written shares memory with no more than it did in the recording."""
+        if self._aliases and (addresses := tuple(map(address_of, arguments))) not in self._apart:
+            if self._find_aliases(arguments) != self._aliases:
+                return False
+            if len(self._apart) > MOST_REMEMBERED:
+                self._apart.clear()
+            self._apart.add(addresses)
+        return True
+
+    def give(self, addresses: np.ndarray | None, tensors: Sequence[Any]) -> None:
+        """Set the arguments and results for `attempt`. Only torch's kernels need the tensors themselves."""
+        if addresses is not None:
+            self._given_slots[:] = addresses
+        if tensors:
+            self._tensors[self.given] = tensors
+
+    def attempt(self) -> bool:
+        states = self.generators and [generator.get_state() for generator in self.generators]
+        self._done = []
         try:
             if self.plan.keys:
                 self.keys.random_()
-            for step in steps:
+            for step in self._steps:
                 step()
             if not self.fault[0]:
                 return True
         except _Abandoned:
             pass
         self.fault[0] = 0
-        self.effects_done = [[tensor.clone() for tensor in results] for results in self.effects_done]
+        self.effects_done = [[tensor.clone() for tensor in results] for results in self._done]
         for generator, state in zip(self.generators, states, strict=True):
             generator.set_state(state)
         return False
 
-    def steps(self, slots: int) -> list[Callable[[], None]]:
-        """The whole plan, on the slots at that address."""
+    @staticmethod
+    def setter(slots: Any, count: int) -> Callable[..., None]:
+        """Takes `count` addresses, for the slots from the first argument's on."""
+        return partial(struct.Struct(f"{count}q").pack_into, slots, 8 * FIRST_ARGUMENT)
+
+    def _make_steps(self) -> list[Callable[[], None]]:
         steps: list[Callable[[], None]] = []
         for kind, group in groupby(self.plan.steps, type):
             run: list[Any] = list(group)
             if kind is Loops:
-                stages = [self.stage(loops, slots) for loops in run]
+                stages = [self.stage(loops, ctypes.addressof(self.slots)) for loops in run]
                 helpers = max(loops.lanes - 1 if loops.is_worth_threads else 0 for loops in run)
                 steps.append(self.workers.with_helpers(calls.in_turn(stages), helpers))
             elif kind is EffectCall:
@@ -126,15 +140,6 @@ class CpuRunner:
         order = list(self.program.inputs)
         return list(overlapping(self.program.operands(arguments), map(order.index, self.program.writes)))
 
-    def _are_apart(self, arguments: Sequence[Tensor], addresses: tuple) -> bool:
-        """Whether what is written shares memory with no more than it did in the recording."""
-        if self._find_aliases(arguments) != self._aliases:
-            return False
-        if len(self._apart) > 4096:
-            self._apart.clear()
-        self._apart.add(addresses)
-        return True
-
     def _effect(self, effect: Any) -> None:
         if self.fault[0]:
             raise _Abandoned
@@ -142,12 +147,12 @@ class CpuRunner:
             torch._foreach_copy_(effect.outputs, current.done.pop(0))
         else:
             effect.run()
-        self.effects_done.append(effect.outputs)
+        self._done.append(effect.outputs)
 
     def _torch_call(self, step: TorchCall) -> Callable[[], None]:
         node, tensors, slots, fault = self.program.nodes[step.node], self._tensors, self.slots, self.fault
         readers = [self._reader(*operand) for operand in step.operands]
-        is_effect, done = isinstance(node.op, Effect), lambda: self.effects_done
+        is_effect = isinstance(node.op, Effect)
 
         def call() -> None:
             if fault[0]:
@@ -159,7 +164,7 @@ class CpuRunner:
                     raise
                 raise _Abandoned from error  # the eager call will raise it again, from the user's own line
             if is_effect:
-                done().append(results)
+                self._done.append(results)
             for slot in step.last_uses:
                 tensors[slot] = None
             for position, slot, by_strides in step.results:

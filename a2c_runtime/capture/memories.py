@@ -37,7 +37,7 @@ class Layout(NamedTuple):
     def contains(self, other: "Layout") -> bool:
         dense = len(self.bytes) == math.prod(self.shape) * self.dtype.itemsize
         inside = self.bytes.start <= other.bytes.start and other.bytes.stop <= self.bytes.stop
-        return self == other or (dense and inside and self.dtype == other.dtype)
+        return self == other or (self.dtype == other.dtype and (not other.bytes or (dense and inside)))
 
 
 @dataclass(eq=False)
@@ -112,6 +112,9 @@ class Memories:
 
     def write(self, tensor: Tensor, value: Value) -> None:
         storage, layout = self._storage(tensor), Layout.of(tensor)
+        if not layout.bytes:
+            storage.values[layout] = value
+            return
         owner, whole = _owner_of(storage, layout), value
         if layout != owner.layout:
             flat, order = self._flat(owner), owner.layout.order

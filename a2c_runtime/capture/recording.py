@@ -47,6 +47,7 @@ class Recorder(OperationMode):
         self.answers, self._asked = list(answers), 0
         self.pins: dict[Any, str] = {}  # the sources of Numbers whose bare value was needed, and where
         self.grads: dict[Tensor, Tensor | None] = {}  # of the parameters that were met, as they were then
+        self.write_lines: dict[Value, str] = {}  # where each input is first changed
         self.uses_grads = False
         self.differentiates = False  # and so frees autograd's graph
         self.generators: dict[torch.Generator, Tensor] = {}  # with their states before the call
@@ -156,6 +157,8 @@ class Recorder(OperationMode):
         node = Node(op, *wired, (), _changed_arguments(op, args, kwargs), draws or op.namespace != "aten")
         for tensor in _changed_tensors(node, args, kwargs):
             self.memories.prepare_write(tensor)
+            if len(self.memories.originals) > len(self.write_lines):
+                self.write_lines[next(reversed(self.memories.originals))] = user_line()
         _refuse_dynamic_shapes(op, args, kwargs)
         return node
 

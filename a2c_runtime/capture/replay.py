@@ -49,6 +49,7 @@ class Replay:
         self.is_alike, self.pack = tensor_test(take.tensors), packer(take.returned, take.new_grads)
         self.first_result = self.pack(results)
         self.form = map_leaves(lambda _: 0, take.returned)
+        self.uses_grads = bool(take.old_grads)
         # For audits. Aliases, so that the caller's own tensors can go.
         self.arguments = map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, take.arguments)
         self._grads = {parameter: None if grad is None else grad.detach() for parameter, grad in take.old_grads.items()}

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from sys import getrefcount
+from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -10,16 +12,22 @@ from a2c_runtime.capture.python_state import tensor_test
 
 MOST_KEPT = 4
 _storage_uses = torch._C._storage_Use_Count
+_all: "WeakSet[Results]" = WeakSet()
+
+
+def is_result(storage: int) -> bool:
+    return any(storage in results.storages for results in _all)
 
 
 class Results:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.tensors = tuple(tensors)
         self.addresses = tuple(tensor.data_ptr() for tensor in self.tensors)
-        self._storages = list(dict.fromkeys(tensor.untyped_storage()._cdata for tensor in self.tensors))
+        self.storages = list(dict.fromkeys(tensor.untyped_storage()._cdata for tensor in self.tensors))
         self._owners = [tensor.untyped_storage() for tensor in self.tensors]  # in case a tensor is given other data
         self._is_as_made, self._unheld = tensor_test(self.tensors), (0, 0)
-        self.bound: object = None  # whatever its user has prepared for these addresses
+        self.bound: Any = None  # whatever its user has prepared for these addresses
+        _all.add(self)
 
     def settle(self) -> "Results":
         """Call this once nothing else refers to the tensors."""
@@ -31,7 +39,7 @@ class Results:
         return self._references() == self._unheld and self._is_as_made(*self.tensors)
 
     def _references(self) -> tuple[int, int]:
-        return sum(map(getrefcount, self.tensors)), sum(map(_storage_uses, self._storages))
+        return sum(map(getrefcount, self.tensors)), sum(map(_storage_uses, self.storages))
 
 
 class ResultPool:

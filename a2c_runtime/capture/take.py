@@ -1,11 +1,13 @@
 """One recorded call: what it was given, what it did to tensors, and what it gave back."""
 
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from a2c_runtime.base.trees import leaves, with_leaves
 from a2c_runtime.capture.effects import already_done
@@ -16,6 +18,17 @@ from a2c_runtime.capture.recording import Recorder
 
 Variable = int | Place  # a leaf of the arguments, or a place in Python, whose value is read anew at each call
 PLAIN = bool, int, float, str
+
+
+class Write(NamedTuple):
+    """A change in place to a tensor that the call did not make."""
+
+    tensor: weakref.ref  # if it is an argument, it may be short-lived
+    storage: StorageWeakRef
+    is_argument: bool
+    line: str
+    function: str = ""
+    update: int = 0
 
 
 class Take:
@@ -54,6 +67,18 @@ class Take:
 
     def outputs(self) -> list[Any]:
         return leaves((self.returned, list(self.new_grads.values())))
+
+    def writes(self) -> list[Write]:
+        """Gradients are left out."""
+        recorder, writes = self.recorder, []
+        for value, line in recorder.write_lines.items():
+            position = recorder.arguments.get(value)
+            tensor = recorder.memories.inputs[value] if position is None else self.tensors[position]
+            if not any(tensor is grad for grad in self.old_grads.values()):
+                writes.append(
+                    Write(weakref.ref(tensor), StorageWeakRef(tensor.untyped_storage()), position is not None, line)
+                )
+        return writes
 
     def program(self) -> Program:
         recorder, outputs = self.recorder, self.outputs()

@@ -16,17 +16,30 @@ class Episodes:
     def __init__(self, num_envs: int) -> None:
         self.count = self._reported = 0
         self.recent: deque[float] = deque(maxlen=100)
-        self._pending: list[tuple[Any, Any, Any]] = []
+        self._history: list[Any] = []  # the rewards, ends and validity of the steps that are not yet tallied
+        self._rows = self._counted_rows = 0
+        self._valid_steps: Any = 0
         self._running = np.zeros((2, num_envs))  # each env's return and length so far
         self._unlogged: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
 
     def add(self, rewards: Any, ended: Any, valid: Any) -> None:
-        """Keep [T, N] arrays that the caller will not write to again. Tensors stay on their device for now."""
-        self._pending.append((rewards, ended, valid))
-        if len(self._pending) * len(rewards) * rewards.shape[1] >= MOST_PENDING_STEPS and not isinstance(
-            rewards, torch.Tensor
-        ):
-            self._tally()
+        """Take [T, N] arrays. Tensors stay on their device for now."""
+        if not self._history or self._rows + len(rewards) > len(self._history[0]):
+            self._make_room(rewards, ended, valid)
+        rows, history = slice(self._rows, self._rows + len(rewards)), self._history
+        history[0][rows], history[1][rows], history[2][rows], self._rows = rewards, ended, valid, rows.stop
+
+    def add_step(self, rewards: Any, ended: Any, valid: Any) -> None:
+        row, history = self._rows, self._history
+        if not history or row == len(history[0]):
+            return self.add(rewards[None], ended[None], valid[None])
+        history[0][row], history[1][row], history[2][row], self._rows = rewards, ended, valid, row + 1
+
+    def take_valid_steps(self) -> Any:
+        """How many there have been since the last call: a number, or a tensor where the envs give those."""
+        self._count_valid_steps()
+        steps, self._valid_steps = self._valid_steps, 0
+        return steps
 
     def abandon_unfinished(self) -> None:
         self._tally()
@@ -73,30 +86,51 @@ class Episodes:
         self.count = self._reported = count
         self.recent.extend(recent)
 
-    def _tally(self) -> None:
-        if not self._pending:
+    def _count_valid_steps(self) -> None:
+        if self._rows > self._counted_rows:
+            valid = self._history[2][self._counted_rows : self._rows]
+            self._valid_steps += valid.sum() if isinstance(valid, torch.Tensor) else np.count_nonzero(valid)
+        self._counted_rows = self._rows
+
+    def _make_room(self, *arrays: Any) -> None:
+        (steps, num_envs), on_device = arrays[0].shape, isinstance(arrays[0], torch.Tensor)
+        if on_device and self._history:  # to tally would be to wait for it
+            self._history = [torch.cat([old, old, new]) for old, new in zip(self._history, arrays, strict=True)]
             return
-        join: Any = torch.cat if isinstance(self._pending[0][0], torch.Tensor) else np.concatenate
-        rewards, ended, valid = (
-            to_numpy(join(arrays) if arrays[1:] else arrays[0]) for arrays in zip(*self._pending, strict=True)
-        )
-        self._pending.clear()
-        steps, num_envs = rewards.shape
+        self._tally()
+        if not self._history or steps > len(self._history[0]):
+            shape = max(steps, MOST_PENDING_STEPS // num_envs), num_envs
+            self._history = [x.new_zeros(shape) if on_device else np.zeros(shape, x.dtype) for x in arrays]
+
+    def _tally(self) -> None:
+        if not self._rows:
+            return
+        self._count_valid_steps()
+        rewards, ended, valid = (to_numpy(array[: self._rows]) for array in self._history)
+        self._rows = self._counted_rows = 0
+        num_envs = rewards.shape[1]
         last_steps = ended.ravel().nonzero()[0]
         rows, envs = np.divmod(last_steps[valid.ravel()[last_steps] != 0], num_envs)  # in the order that they ended
-        # Env by env, the steps fall into runs. A column of zeros after each env's steps closes its last run.
-        by_env = np.zeros((2, num_envs, steps + 1), rewards.dtype)
-        by_env[0, :, :-1], by_env[1, :, :-1] = rewards.T, valid.T
-        by_env[0] *= by_env[1]
-        env_starts, after_ends = np.arange(num_envs + 1) * (steps + 1), envs * (steps + 1) + rows + 1
-        starts = np.sort(np.concatenate([env_starts[:-1], after_ends]))
-        runs = np.stack([np.add.reduceat(x.ravel(), starts, dtype=np.float64) for x in by_env])
-        firsts = starts.searchsorted(env_starts)
-        runs[:, firsts[:-1]] += self._running
-        self._running = runs[:, firsts[1:] - 1]
+        totals = self._sums_between_ends(rewards * valid, valid, rows, envs)
         if len(rows):
-            returns, lengths = runs[:, starts.searchsorted(after_ends) - 1]
+            returns, lengths = totals
             self.count += len(rows)
             self.recent.extend(returns[-100:].tolist())
             self.note("charts/episodic_return", returns.sum(), len(rows))
             self.note("charts/episodic_length", lengths.sum(), len(rows))
+
+    def _sums_between_ends(
+        self, rewards: np.ndarray, valid: np.ndarray, rows: np.ndarray, envs: np.ndarray
+    ) -> np.ndarray:
+        """The return and length of the episode that ends at each (row, env). What is left over goes to `_running`."""
+        steps, num_envs = rewards.shape
+        # Laid out env by env, the steps fall into runs. A column of zeros after each env's steps closes its last run.
+        by_env = np.zeros((2, num_envs, steps + 1), rewards.dtype)
+        by_env[0, :, :-1], by_env[1, :, :-1] = rewards.T, valid.T
+        env_starts, after_ends = np.arange(num_envs + 1) * (steps + 1), envs * (steps + 1) + rows + 1
+        run_starts = np.sort(np.concatenate([env_starts[:-1], after_ends]))
+        runs = np.stack([np.add.reduceat(x.ravel(), run_starts, dtype=np.float64) for x in by_env])
+        first_runs = run_starts.searchsorted(env_starts)
+        runs[:, first_runs[:-1]] += self._running
+        self._running = runs[:, first_runs[1:] - 1]
+        return runs[:, run_starts.searchsorted(after_ends) - 1]

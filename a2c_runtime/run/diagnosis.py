@@ -18,13 +18,13 @@ ENTROPY, EXPLAINED, RETURN = "losses/entropy", "losses/explained_variance", "cha
 
 class Diagnosis:
     def __init__(
-        self, args: Any, heads: list[tuple[int, int]], goal: float | None, first: Any, say: Callable[[str], None]
+        self, args: Any, groups: list[tuple[int, int]], goal: float | None, first: Any, say: Callable[[str], None]
     ) -> None:
         """`goal` is the return that counts as solved, and `first` is `first_returns` from before a resume."""
         self._args, self._goal, self._say = args, goal, say
         self.first_returns: tuple[float, float] | None = first  # the untrained policy's mean, and its standard error
         narrow = math.log(COLLAPSED * math.sqrt(2 * math.pi * math.e))
-        self._collapsed = sum(n * (COLLAPSED * math.log(options) if options else narrow) for n, options in heads)
+        self._collapsed = sum(n * (COLLAPSED * math.log(options) if options else narrow) for n, options in groups)
         self._critic_due = min(max(2 * STEPS, args.total_timesteps // 5), LONGEST_WAIT)
         self._window: list[Line] | None = []  # each is None once its verdict is given
         self._explained: list[float] | None = []

@@ -17,8 +17,8 @@ NARROW = 125  # columns
 
 
 class Progress:
-    def __init__(self, quiet: bool) -> None:
-        self.quiet, self.due = quiet, 0.0
+    def __init__(self) -> None:
+        self.quiet, self.due = False, 0.0
         self._bar: Any = None
 
     def say(self, message: str) -> None:

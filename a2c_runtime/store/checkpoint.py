@@ -12,7 +12,7 @@ from torch import nn
 from a2c_runtime.base.files import write_atomically
 from a2c_runtime.errors import UserError
 
-FORMAT = 1
+FORMAT = 2
 CHECKPOINT, BEST = "checkpoint.pt", "best.pt"
 
 
@@ -42,7 +42,7 @@ def read_checkpoint(source: str | PathLike) -> dict[str, Any]:
         raise UserError(f"{path} is truncated, damaged or not an a2c-vec checkpoint: restore it from a copy") from error
     if version > FORMAT:
         raise UserError(f"{path} has format {version} and this a2c-vec reads up to {FORMAT}: upgrade a2c-vec")
-    return content
+    return {"kept": {}} | content  # which format 1 lacks
 
 
 def architecture(agent: nn.Module) -> list[str]:

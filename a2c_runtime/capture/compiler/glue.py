@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 
-WORD, STATUS = ir.IntType(64), ir.IntType(32)
+WORD, STATUS, BYTE = ir.IntType(64), ir.IntType(32), ir.IntType(8)
 CALL = ir.FunctionType(ir.VoidType(), [WORD, WORD])
 NUMBA_CALL = ir.FunctionType(STATUS, [WORD, WORD, WORD])  # where to put the result and the exception; the argument
 
@@ -101,11 +101,16 @@ def copy(body: _Body, table: Any, _: Any) -> None:
 
 
 def from_numba(body: _Body, table: Any, _: Any) -> None:
-    """Table: a Numba function of one word, the address of a flag to set if it raises, and that function's table."""
+    """Table: a Numba function of one word, the address of a byte, and that function's table.
+
+    The function is skipped if the byte is set, and the byte is set if the function raises.
+    """
     unused = [body.ptrtoint(body.alloca(WORD), WORD) for _ in range(2)]
-    status = body.call_at(body.read(table, 0), NUMBA_CALL, *unused, body.add(table, WORD(16)))
-    with body.if_then(body.icmp_signed("!=", status, STATUS(0))):
-        body.store(WORD(1), body.word(body.read(table, 1), 0))
+    fault = body.inttoptr(body.read(table, 1), BYTE.as_pointer())
+    with body.if_then(body.icmp_signed("==", body.load(fault), BYTE(0))):
+        status = body.call_at(body.read(table, 0), NUMBA_CALL, *unused, body.add(table, WORD(16)))
+        with body.if_then(body.icmp_signed("!=", status, STATUS(0))):
+            body.store(BYTE(1), fault)
 
 
 def module() -> str:

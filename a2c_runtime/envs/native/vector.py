@@ -14,7 +14,10 @@ from a2c_runtime.envs.python.sync import Step
 from a2c_runtime.errors import UserError
 from a2c_runtime.spaces import storage_dtype
 
-COUNT, LIMIT, CURRENT, ARRAYS, RECORD, WORDS = 0, 1, 2, 3, 11, 16  # where things are in a kernel's table
+# The words of a kernel's table: three numbers, then the addresses of the envs' own arrays, then those of a record.
+COUNT, LIMIT, CURRENT = range(3)
+STATE, RNG, ELAPSED, ACTIONS, OBS, REWARDS, TERMINATED, TRUNCATED = range(3, 11)
+OUT_REWARD, OUT_TERMINATED, OUT_TRUNCATED, OUT_VALID, OUT_OBS, LOG_REWARD, LOG_ENDED, LOG_VALID, WORDS = range(11, 20)
 
 
 def advance_one(physics: Physics) -> Callable:
@@ -39,48 +42,48 @@ def advance_one(physics: Physics) -> Callable:
 def cpu_kernel(advance: Callable, arrays: tuple[np.ndarray, ...], stored: np.dtype) -> Callable:
     """The function that moves some envs on. It takes the address of a table, so that machine code can call it.
 
-    If the table has a record, which is one row of a rollout, the results are also written there, and must be finite.
+    If the table has a record, the results are also written there: for the step function, and for the log of episodes.
     """
     state_size, action_shape, obs_shape = arrays[0].shape[1], arrays[3].shape[1:], arrays[4].shape[1:]
     action_type, obs_type, obs_size = arrays[3].dtype, arrays[4].dtype, arrays[4][0].size
 
     def advance_many(address: int) -> int:
         table = array_at(address, (WORDS,), np.int64)
-        count, limit, recording = table[COUNT], table[LIMIT], table[RECORD] != 0
-        rewards = array_at(table[ARRAYS + 5], (count,), np.float64)
-        terminated = array_at(table[ARRAYS + 6], (count,), np.bool_)
-        truncated = array_at(table[ARRAYS + 7], (count,), np.bool_)
+        count, limit, recording = table[COUNT], table[LIMIT], table[OUT_OBS] != 0
+        rewards = array_at(table[REWARDS], (count,), np.float64)
+        terminated = array_at(table[TERMINATED], (count,), np.bool_)
+        truncated = array_at(table[TRUNCATED], (count,), np.bool_)
         own = (
-            array_at(table[ARRAYS], (count, state_size), np.float64),
-            array_at(table[ARRAYS + 1], (count, 1), np.uint64),
-            array_at(table[ARRAYS + 2], (count,), np.int64),
-            array_at(table[ARRAYS + 3], (count, *action_shape), action_type),
-            array_at(table[ARRAYS + 4], (count, *obs_shape), obs_type),
+            array_at(table[STATE], (count, state_size), np.float64),
+            array_at(table[RNG], (count, 1), np.uint64),
+            array_at(table[ELAPSED], (count,), np.int64),
+            array_at(table[ACTIONS], (count, *action_shape), action_type),
+            array_at(table[OBS], (count, *obs_shape), obs_type),
             rewards,
             terminated,
             truncated,
         )
-        if recording:
-            valid = array_at(table[RECORD + 4], (count,), np.float32)
-            for i in range(count):
-                valid[i] = not (terminated[i] | truncated[i])
+        valid, ended = array_at(table[OUT_VALID], (count,), np.bool_), array_at(table[LOG_ENDED], (count,), np.bool_)
+        for i in range(count * recording):
+            valid[i] = not (terminated[i] | truncated[i])
         for i in range(count):
             table[CURRENT] = i
             advance(i, own, limit)
         if recording:
-            record(table[RECORD], array_at(table[ARRAYS + 4], (count * obs_size,), obs_type), stored)
-            record(table[RECORD + 1], rewards, np.float32)
-            record(table[RECORD + 2], terminated, np.bool_)
-            record(table[RECORD + 3], truncated, np.bool_)
+            for i in range(count):
+                ended[i] = terminated[i] | truncated[i]
+            record(table[OUT_OBS], array_at(table[OBS], (count * obs_size,), obs_type), stored)
+            record(table[OUT_REWARD], rewards, np.float32)
+            record(table[OUT_TERMINATED], terminated, np.bool_)
+            record(table[OUT_TRUNCATED], truncated, np.bool_)
+            record(table[LOG_REWARD], rewards, np.float32)
+            record(table[LOG_VALID], valid, np.bool_)
         return 0
 
     def record(address: int, values: np.ndarray, dtype: Any) -> None:
-        row, finite = array_at(address, values.shape, dtype), True
+        row = array_at(address, values.shape, dtype)
         for i in range(len(values)):
             row[i] = values[i]
-            finite &= np.isfinite(row[i])
-        if not finite:
-            raise FloatingPointError
 
     return advance_many
 
@@ -126,13 +129,10 @@ class NativeEnvs(gym.vector.VectorEnv):
         self._table_address = self._table.ctypes.data
 
     def table(self, envs: slice, record: Sequence[np.ndarray] = ()) -> list[int]:
-        """For `kernel` to step `envs` by `actions`. A record is their obs, rewards, terminated, truncated and valid."""
+        """For `kernel` to step `envs` by `actions`."""
         arrays = [array[envs] for array in self._arrays]
         words = [len(arrays[0]), self._limit, 0, *(array.ctypes.data for array in (*arrays, *record))]
         return words + [0] * (WORDS - len(words))
-
-    def ended(self) -> np.ndarray:
-        return self._terminated | self._truncated
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:

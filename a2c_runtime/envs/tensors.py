@@ -1,0 +1,181 @@
+"""Envs that take and give tensors, whatever their backend, device or autoreset mode."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium.vector import AutoresetMode, VectorEnv
+from torch import Tensor
+
+from a2c_runtime.base.trees import with_leaves
+from a2c_runtime.capture.effects import FixedEffect
+from a2c_runtime.envs.buffers import Mirrored, ObservationBuffer, Stored, to_numpy
+from a2c_runtime.envs.config import Envs
+from a2c_runtime.envs.episodes import Episodes
+from a2c_runtime.envs.info import Info, InfoLog
+from a2c_runtime.errors import UserError
+from a2c_runtime.spaces import parts_of, skeleton, torch_dtype
+
+
+class Outcome(NamedTuple):
+    """What came of one step, with a row for each env."""
+
+    obs: Stored  # to act on next
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    valid: Tensor  # False if the step was no transition: a reset, or padding after a whole episode
+    first: Tensor  # whether `obs` begins an episode
+    final_obs: Stored | None  # where the step led, if that can differ from `obs`: some envs reset in the same step
+    info: Info
+
+
+class NonFiniteAction(UserError):
+    """The agent is at fault, and not the env."""
+
+
+class TensorEnvs:
+    def __init__(
+        self, envs: Envs, name: str, device: torch.device, seed: int, whole_episodes: bool, log_info: Sequence[str] = ()
+    ) -> None:
+        """With `whole_episodes`, each env's steps stop being valid at the end of its episode, until `reset`."""
+        self.vector_env = vector_env = envs.vector_env
+        self.name, self.count, self.device, self.whole_episodes = name, vector_env.num_envs, device, whole_episodes
+        self.same_step, self._clip_rewards = autoreset_mode(vector_env) is AutoresetMode.SAME_STEP, envs.clip_rewards
+        spaces = vector_env.single_observation_space, vector_env.single_action_space
+        self._first = vector_env.reset(seed=seed)
+        sample = parts_of(spaces[0], "observation")[0].pick(self._first[0])
+        self._env_device = sample.device if isinstance(sample, Tensor) else None
+        self.on_gpu = self._env_device is not None and device.type != "cpu"
+        place = device, self._env_device is not None
+        self.seen = ObservationBuffer(spaces, self.count, envs.backend != "native", *place)
+        self._final = ObservationBuffer(spaces, self.count, False, *place) if self.same_step else None
+        self._reward = Mirrored((self.count,), torch.float32, *place)
+        self._flags = [Mirrored((self.count,), torch.bool, *place) for _ in ("terminated", "truncated", "valid")]
+        self._outputs = [self._reward, *self._flags, *self.seen.all, *(self._final.buffers if self._final else ())]
+        self._uploads = [output for output in self._outputs if output.host is not output.tensor]
+        self.episodes = Episodes(self.count)
+        self._info_log = InfoLog(log_info, self.episodes, name, self.same_step) if log_info else None
+        self.info = Info(vector_env, name, self.same_step, self._flags[2].array, place)
+
+        kinds = [part.space for part in parts_of(spaces[1], "action")]
+        actions = [torch.zeros(self.count, *kind.shape, dtype=torch_dtype(kind.dtype), device=device) for kind in kinds]
+        linkable = envs.backend == "native" and device.type == "cpu" and not whole_episodes
+        if linkable:
+            actions = [torch.from_numpy(vector_env.actions)]  # type: ignore[attr-defined]
+        self._step = FixedEffect("envs.step", actions, [output.tensor for output in self._outputs], self._advance)
+        if linkable:
+            from a2c_runtime.envs.native.linked import LinkedSteps
+
+            self._step.native = LinkedSteps(vector_env, [output.array for output in self._outputs], self.episodes)
+        self._skeleton = skeleton(spaces[1])
+        self._sent = self._for_env() if device.type == "cpu" and not self._env_device else None
+        self.on_step: Callable[[], None] | None = None
+
+    def reset(self) -> Stored:
+        """Start a new episode in every env. Those under way are not counted."""
+        (obs, info), self._first = self._first or self.vector_env.reset(), None  # type: ignore[assignment]
+        self.episodes.abandon_unfinished()
+        terminated, truncated, valid = (flag.array for flag in self._flags)
+        terminated[...], truncated[...], valid[...] = False, False, True
+        self.seen.write(obs, info)
+        self._check_masks(valid)
+        for buffer in self.seen.all:
+            buffer.upload()
+        self._check_finite("observation", [buffer.host for buffer in self.seen.buffers])
+        return Stored(
+            tuple(part.clone() for part in self.seen.stored.parts), self.seen.mask and self.seen.mask.tensor.clone()
+        )
+
+    def step(self, actions: Sequence[Tensor]) -> Outcome:
+        """`actions` has a tensor for each part of the action space, as Actions.to_env gives them."""
+        if not all(_is_finite(action) for action in actions):
+            raise NonFiniteAction("the policy gave a NaN or infinite action")
+        reward, terminated, truncated, valid, *rest = self._step(*actions)
+        parts = len(self.seen.buffers)
+        obs = Stored(tuple(rest[:parts]), rest[parts] if self.seen.mask else None)
+        final_obs = Stored(tuple(rest[-parts:])) if self.same_step else None
+        self._check_finite("observation", obs.parts + (final_obs.parts if final_obs else ()))
+        self._check_finite("reward", [reward])
+        first = terminated | truncated if self.same_step else ~valid
+        reward = reward.sign() if self._clip_rewards else reward
+        return Outcome(obs, reward, terminated, truncated, valid, first, final_obs, self.info)
+
+    def are_done(self) -> bool:
+        """With whole episodes: whether each has ended."""
+        terminated, truncated, valid = (flag.array for flag in self._flags)
+        return not (valid & ~(terminated | truncated)).any()
+
+    def _advance(self) -> None:
+        terminated, truncated, valid = self._flags[0].array, self._flags[1].array, self._flags[2].array
+        reward, seen = self._reward.array, self.seen
+        if self.whole_episodes:
+            valid &= ~(terminated | truncated)
+        elif not self.same_step:
+            valid[...] = ~(terminated | truncated)
+        sent = self._for_env() if self._sent is None else self._sent
+        obs, reward[...], terminated[...], truncated[...], info = self.vector_env.step(sent)
+        ended = terminated | truncated
+        seen.write(obs, info)
+        self.episodes.add_step(reward, ended, valid)
+        self.info.latest, self.info.ended = info, ended
+        if seen.was_masked:
+            self._check_masks(valid & ~ended if self.whole_episodes else True if self.same_step else ~ended)
+        if self._final:
+            self._keep_final_observations(self._final, info, truncated & ~terminated)
+        if self._info_log:
+            self._info_log.note(to_numpy(valid), to_numpy(ended), info)
+        if self._uploads:
+            self._check_finite("observation", [buffer.host for buffer in seen.buffers])
+            self._check_finite("reward", [self._reward.host])
+            for output in self._uploads:
+                output.upload()
+        if self.on_step:
+            self.on_step()
+
+    def _for_env(self) -> Any:
+        actions, device = self._step.inputs, self._env_device
+        return with_leaves(self._skeleton, [x.to(device) if device else x.cpu().numpy() for x in actions])
+
+    def _check_finite(self, what: str, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            if not _is_finite(tensor):
+                raise UserError(
+                    f"{self.name} (env {int((~tensor.isfinite()).nonzero()[0, 0])}) gave a NaN or infinite {what}"
+                )
+
+    def _check_masks(self, acting: Any) -> None:
+        if self.seen.was_masked and not self.on_gpu and (stuck := self.seen.without_actions() & acting).any():
+            raise UserError(
+                f"{self.name} (env {to_numpy(stuck).argmax()}) masked every action before its episode ended"
+            )
+
+    def _keep_final_observations(self, kept: ObservationBuffer, info: dict[str, Any], cut: Any) -> None:
+        """A same-step env has already moved on, and gives the final observation on the side."""
+        final = info.get("final_obs")
+        for part, buffer, latest in zip(kept.parts, kept.buffers, self.seen.buffers, strict=True):
+            buffer.array[...] = latest.array
+            if isinstance(batch := part.pick(final) if isinstance(final, dict | tuple) else final, Tensor):
+                rows = torch.as_tensor(cut).view(-1, *[1] * len(part.space.shape))
+                buffer.array[...] = torch.where(rows, batch.view(latest.array.shape), latest.array)  # no wait for a GPU
+                continue
+            for index in np.flatnonzero(to_numpy(cut)):
+                if final is None:
+                    raise UserError(f"{self.name} resets in the same step but gave no info['final_obs'] on truncation")
+                value = batch[index] if isinstance(final, dict | tuple) else part.pick(final[index])
+                buffer.array[index] = value if isinstance(value, Tensor) else np.reshape(value, part.space.shape)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """Under capture this is a check in compiled code. Asking a GPU would mean waiting for it."""
+    return not (tensor.is_cpu and tensor.is_floating_point()) or bool((tensor.abs() < math.inf).all())
+
+
+def autoreset_mode(envs: VectorEnv) -> AutoresetMode:
+    # The attribute comes first: Gymnasium's vector envs can share one metadata dict.
+    mode = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode", "NextStep")
+    if AutoresetMode(mode) is AutoresetMode.DISABLED:
+        raise UserError("the VectorEnv has autoreset disabled: make it with next-step or same-step autoreset")
+    return AutoresetMode(mode)

@@ -1,0 +1,188 @@
+"""What happens between updates: the callback, log lines, checkpoints, and the decision to stop."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from a2c_runtime.capture.captured import StaleReplay
+from a2c_runtime.envs.tensors import NonFiniteAction
+from a2c_runtime.errors import Interrupted
+from a2c_runtime.run.progress import Progress
+from a2c_runtime.run.records import Records
+from a2c_runtime.run.signals import Signals
+from a2c_runtime.run.state import BadWeights, State
+
+
+class Supervisor:
+    def __init__(
+        self, state: State, length: int, callback: Callable[[], bool] | None, progress: Progress, stack: ExitStack
+    ) -> None:
+        """`length` is the number of steps in a rollout."""
+        self._state, self._callback, self._progress = state, callback, progress
+        self._schedule, self._setup, self._episodes = state.schedule, state.setup, state.envs.episodes
+        self._ranks, self._capture, self._on_gpu = state.setup.ranks, state.setup.capture, state.envs.on_gpu
+        self.steps = torch.tensor(float(self._schedule.step), dtype=torch.float64, device=self._setup.device)
+        self._steps = self.steps.numpy() if self.steps.is_cpu else None  # which costs a fraction as much to use
+        self._batch, self._most_steps = length * state.envs.count * self._ranks.size, self._schedule.step
+        self._stop_reason, self._own_stop_reason = self._goal_reached(), ""
+        self._metrics: Sequence[dict[str, Any]] = ()
+        self._next_line, self._next_peek = self._schedule.next_line, self._schedule.update + 1
+        self._records = Records(state, stack, progress.say) if self._ranks.rank == 0 else None
+        self._announce()
+        self._signals = Signals(lambda: self._is_collecting() and self._ranks.size == 1)
+        stack.enter_context(self._signals.handled())
+        stack.callback(progress.close)
+        self._between_updates = True  # so the weights are fit to save
+        self._schedule.start()
+        progress.due = time.perf_counter() + 0.5
+
+    def going(self) -> bool:
+        self._between_updates = bool(self._stop_reason)
+        return not self._stop_reason
+
+    def end_update(self, metrics: Sequence[dict[str, Any]]) -> None:
+        schedule, capture = self._schedule, self._capture
+        if not capture.updates:  # functions are captured on first use, which is start-up and not training
+            schedule.started = (schedule.started or 0.0) + capture.seconds
+            self._progress.due += capture.seconds
+        capture.updates += 1
+        schedule.update += 1
+        self._metrics = metrics
+        steps = self._episodes.take_valid_steps()
+        if self._ranks.size > 1:
+            (steps,) = self._ranks.add_up(torch.as_tensor(steps, dtype=torch.float64, device=self.steps.device))
+        if self._on_gpu:
+            # Reading the count would wait for the GPU, so that is put off while nothing can be due.
+            self.steps += steps
+            self._most_steps += self._batch
+            watched = self._callback or self._signals.received or time.perf_counter() >= schedule.next_save
+            if self._most_steps < self._next_line and not watched and not capture.writes:
+                return
+            schedule.step = self._most_steps = int(self.steps)
+        else:
+            schedule.step += int(steps)
+            if self._steps is None:
+                self.steps.fill_(schedule.step)
+            else:
+                self._steps[()] = schedule.step
+        self._attend()
+
+    def finish(self, error: BaseException | None) -> dict[str, Any] | None:
+        """The summary, if the run is in a state to be saved: what was learned before an env failed is kept."""
+        if isinstance(error, NonFiniteAction):
+            self._state.check_weights()
+        if isinstance(error, BadWeights | StaleReplay) or (
+            error and not self._between_updates and not self._is_collecting()
+        ):
+            return None
+        self._signals.can_stop_now = lambda: False
+        self._schedule.step = int(self.steps)
+        if error is not None:
+            self._stop_reason = "interrupted" if isinstance(error, KeyboardInterrupt) else "error"
+        summary, whole = self._summary(), self._stop_reason not in ("interrupted", "error")
+        if self._records:
+            self._records.save()  # before anything is printed, as the terminal may be gone
+            if whole and self._schedule.step > self._schedule.first_step:
+                self._show()
+            self._progress.close()
+            if not whole:
+                where = f"go on with --resume {self._records.folder}"
+                self._progress.say(f"stopped at step {self._schedule.step:,} and saved: {where}")
+            self._signals.can_stop_now = lambda: whole
+            self._records.summarise(summary, evaluating=whole)
+        return summary
+
+    def raise_if_interrupted(self) -> None:
+        if self._stop_reason == "interrupted":
+            raise Interrupted(self._signals.received or 2)
+
+    def _is_collecting(self) -> bool:
+        return any(scan.is_running for scan in self._capture.scans)
+
+    def _announce(self) -> None:
+        setup, args, step = self._setup, self._setup.args, self._schedule.step
+        args.run_dir = self._ranks.gather(args.run_dir)[0]
+        ranks = f" on each of {self._ranks.size} ranks" if self._ranks.size > 1 else ""
+        envs, start = f"{args.num_envs} {setup.envs.backend} envs{ranks}", f"from step {step:,} " * bool(step)
+        runner = f"{self._capture.runner} runner on {setup.device}"
+        for line in (f"{args.algo} on {args.env_id}: {envs}, {runner}, {start}in {args.run_dir}", *setup.notes):
+            self._progress.say(line)
+
+    def _attend(self) -> None:
+        schedule, records = self._schedule, self._records
+        self._between_updates = True
+        reason = "callback" if self._callback and self._callback() else ""
+        reason = "interrupted" if self._signals.received else reason
+        if self._capture.writes:
+            self._state.kept.refuse_unsaved(self._capture.take_lasting_writes())
+        is_due = schedule.step >= self._next_line or bool(self._callback and schedule.step >= schedule.next_line)
+        if self._ranks.size > 1:  # ranks compare reasons at the next log line, which a launcher may not wait for
+            schedule.next_save = 0 if reason and not self._own_stop_reason else schedule.next_save
+            self._own_stop_reason = reason or self._own_stop_reason
+        elif reason or is_due or self._callback or (self._setup.args.target_return is not None and not self._on_gpu):
+            self._stop_reason = reason or self._goal_reached()  # never by the clock
+        if schedule.update >= self._next_peek and records and not records.diagnosis.first_returns:
+            self._next_peek = schedule.update + 1 + schedule.update // 4
+            records.diagnosis.note_first_returns(self._episodes)
+        if is_due or self._stop_reason:
+            self._log()
+        now = time.perf_counter()
+        if now >= self._progress.due and not self._stop_reason:
+            self._show()
+        if now >= schedule.next_save:
+            if records:
+                records.save()
+            schedule.saved()
+
+    def _goal_reached(self) -> str:
+        if self._setup.args.target_return is not None:
+            self._episodes.mean_100()  # brings the recent returns up to date
+        return self._schedule.goal_reached(self._episodes.recent)
+
+    def _log(self) -> None:
+        schedule, episodes, records = self._schedule, self._episodes, self._records
+        self._state.check_weights()
+        if self._ranks.size > 1:
+            reports = self._ranks.gather((self._own_stop_reason, episodes.report()))
+            episodes.merge([report for _, report in reports])
+            self._stop_reason = max(reason for reason, _ in reports) or self._goal_reached()
+        evaluating, means = schedule.logged(), episodes.take_means()
+        self._next_line = schedule.next_line
+        if records and schedule.step > records.logs.last_step:
+            line = {"step": schedule.step, "update": schedule.update, "seconds": schedule.seconds}
+            line |= means | self._latest()
+            if evaluating and self._stop_reason != "interrupted":
+                line["eval/return_mean"] = records.evaluate()[0]
+                records.film()
+            records.logs.write(line)
+
+    def _latest(self) -> dict[str, Any]:
+        speed = (self._schedule.step - self._schedule.first_step) / max(self._schedule.own_seconds, 1e-9)
+        values = {name: float(value) for metrics in self._metrics for name, value in metrics.items()}
+        return {**values, "charts/return_mean_100": self._episodes.mean_100(), "charts/SPS": speed}
+
+    def _show(self) -> None:
+        self._progress.show(self._schedule.step, self._setup.args.total_timesteps, self._latest)
+
+    def _summary(self) -> dict[str, Any]:
+        schedule, setup, seconds = self._schedule, self._setup, self._schedule.seconds
+        return {
+            "steps": schedule.step,
+            "updates": schedule.update,
+            "return_mean_100": self._episodes.mean_100(),
+            "episodes": self._episodes.count,
+            "train_seconds": seconds,
+            "steps_per_second": schedule.step / seconds,
+            "startup_seconds": (schedule.started or 0.0) - setup.created,
+            "eval_return_mean": None,
+            "stopped_by": self._stop_reason,
+            "vector": setup.envs.backend,
+            "runner": self._capture.runner,
+            "eager_functions": self._capture.eager_functions(),
+            "functions": self._capture.report(),
+            "device": str(setup.device),
+            "ranks": self._ranks.size,
+        }
