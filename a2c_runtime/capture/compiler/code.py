@@ -50,6 +50,10 @@ class Buffer:
     def __post_init__(self) -> None:
         self.elements = element_layout((self.size,), (1,))
 
+    @property
+    def is_scratch(self) -> bool:
+        return self.count > 0
+
 
 class View(NamedTuple):
     buffer: Buffer
@@ -141,9 +145,10 @@ class Code:
             yield start, width
         rest = size % width
         whole = rest - rest % self.lanes if width > self.lanes else 0  # registers that are full
-        yield from (
-            (start, count) for start, count in [(size - rest, whole), (size - rest + whole, rest - whole)] if count
-        )
+        if whole:
+            yield size - rest, whole
+        if rest > whole:
+            yield size - rest + whole, rest - whole
 
     def nest(self, sizes: dict[int, int]) -> Iterator[dict[int, Index]]:
         """An index for each axis in `sizes`."""
@@ -177,11 +182,10 @@ class Code:
     # Values
 
     def constant(self, value: float, like: Vector) -> Vector:
-        text = (
-            str(int(value))
-            if like.dtype[0] != "f"
-            else f"0x{np.float64(np.dtype(like.dtype).type(value)).view(np.uint64):016X}"
-        )
+        if like.dtype.startswith("float"):  # LLVM takes the bits of a double, rounded to the type
+            text = f"0x{np.float64(np.dtype(like.dtype).type(value)).view(np.uint64):016X}"
+        else:
+            text = str(int(value))
         return like._replace(name="<" + ", ".join([f"{TYPES[like.dtype]} {text}"] * like.lanes) + ">")
 
     def shuffle(self, first: Vector, second: Vector, picks: Sequence[int]) -> Vector:
@@ -223,10 +227,8 @@ class Code:
             self.lines.append(f"store {value}, ptr {pointer}, align 1")
             return
         for lane in range(value.lanes):
-            element, target = (
-                self.emit(f"extractelement {value}, i32 {lane}"),
-                self._step(pointer, value.dtype, lane * stride),
-            )
+            element = self.emit(f"extractelement {value}, i32 {lane}")
+            target = self._step(pointer, value.dtype, lane * stride)
             self.lines.append(f"store {TYPES[value.dtype]} {element}, ptr {target}")
 
     def _offsets(self, view: View, at: dict[int, Index], axis: int, lanes: int) -> Vector:
@@ -259,20 +261,23 @@ class Code:
         for n, word in enumerate(("%tile", "%lane"), 1):
             entry += [f"{word}.at = getelementptr i64, ptr %table, i64 {n}", f"{word} = load i64, ptr {word}.at"]
         entry += self.entry
-        placed: list[tuple[int, int, int]] = []  # first byte, end, last statement
+        in_use: list[tuple[int, int, int]] = []  # first byte, end, last statement
+        scratch_bytes = 0
         for buffer in sorted((buffer for buffer in self.scratch if buffer.lines), key=lambda buffer: buffer.lines[0]):
             if buffer.lies_in:
                 entry.append(f"{buffer.name} = getelementptr i8, ptr {buffer.lies_in.name}, i64 0")
                 continue
             start, size = 0, -(-buffer.size * np.dtype(buffer.dtype).itemsize // 64) * 64
             # The lowest gap between buffers that are still in use: less memory stays in cache better.
-            for low, high, _ in sorted(place for place in placed if place[2] >= buffer.lines[0]):
+            in_use = sorted(place for place in in_use if place[2] >= buffer.lines[0])
+            for low, high, _ in in_use:
                 if start + size > low:
                     start = max(start, high)
-            placed.append((start, start + size, buffer.lines[-1]))
+            in_use.append((start, start + size, buffer.lines[-1]))
+            scratch_bytes = max(scratch_bytes, start + size)
             entry.append(f"{buffer.name} = getelementptr i8, ptr %scratch, i64 {start}")
         body = [f"define void @{name}(ptr %table, ptr %scratch) nounwind {{", *entry, *self.lines, "ret void", "}"]
-        return "\n".join(body), max((high for _, high, _ in placed), default=0)
+        return "\n".join(body), scratch_bytes
 
 
 def _stride(view: View, axis: int, lanes: int) -> int:

@@ -215,9 +215,8 @@ def viewed(view: Primitive, layout: np.ndarray) -> np.ndarray:
         case "permute", order:
             return layout.transpose(order)
         case "slice", (axis, picks):
-            return layout[(slice(None),) * axis + (slice(picks.start, None, picks.step),)][
-                (slice(None),) * axis + (slice(len(picks)),)
-            ]
+            before = (slice(None),) * axis
+            return layout[*before, picks.start :: picks.step][*before, : len(picks)]
         case "windows", (kernel, (down, across)):
             windows = np.lib.stride_tricks.sliding_window_view(layout, kernel, (-2, -1))[..., ::down, ::across, :, :]
             return np.moveaxis(windows, (-2, -1), (-4, -3))

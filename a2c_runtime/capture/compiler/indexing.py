@@ -11,6 +11,7 @@ import numpy as np
 from a2c_runtime.capture.compiler.code import Unsupported
 from a2c_runtime.capture.compiler.graph import Primitive, resized
 from a2c_runtime.capture.compiler.rules import RULES, Out, rule
+from a2c_runtime.capture.memories import contiguous_strides
 
 FEW_INDICES = 4  # so many are scattered by comparing each with every position, which stays in vector registers
 
@@ -86,7 +87,7 @@ def _triangle(relation: str, out: Out, x: Primitive, diagonal: int = 0) -> Primi
 
 def _put(x: Primitive, part: Primitive, picks: dict[int, range]) -> Primitive:
     """`x` with `part` in place of the box that `picks` slices out of it."""
-    if not picks:
+    if part.shape == x.shape:
         return part
     (axis, chosen), *others = picks.items()
     part = _put(x.picked(axis, chosen), part, dict(others))
@@ -162,6 +163,47 @@ def _strided_put(out: Out, flat: Primitive, part: Primitive, strides: Sequence[i
     return _put(flat.reshape(extents), in_order.reshape([*map(len, picks.values())]), picks).reshape(flat.shape)
 
 
+def _strided_view(out: Out, x: Primitive, strides: Sequence[int], offset: int = 0) -> Primitive:
+    return _strided(out, x.reshape([x.size]), out.shape, strides, offset)
+
+
+def _diagonal_place(x: Primitive | Out, offset: int, first: int, second: int) -> tuple[list[int], int]:
+    """The strides and offset of a diagonal, were `x` contiguous."""
+    strides, axes = contiguous_strides(x.shape), (axis_of(x, first), axis_of(x, second))
+    down, across = (strides[axis] for axis in axes)
+    others = [stride for axis, stride in enumerate(strides) if axis not in axes]
+    return [*others, down + across], offset * across if offset >= 0 else -offset * down
+
+
+@rule("diagonal", "diagonal_copy")
+def _diagonal(out: Out, x: Primitive, offset: int = 0, first: int = 0, second: int = 1) -> Primitive:
+    return _strided_view(out, x, *_diagonal_place(x, offset, first, second))
+
+
+@rule("diag_embed")
+def _diag_embed(out: Out, x: Primitive, offset: int = 0, first: int = -2, second: int = -1) -> Primitive:
+    zeros = out.filled(0).reshape([math.prod(out.shape)])
+    return _strided_put(out, zeros, x, *_diagonal_place(out, offset, first, second)).reshape(out.shape)
+
+
+@rule("unfold")
+def _unfold(out: Out, x: Primitive, dim: int, size: int, step: int) -> Primitive:
+    if not x.ndim:
+        return x.reshape(out.shape)
+    strides, axis = contiguous_strides(x.shape), axis_of(x, dim)
+    return _strided_view(out, x, [*resized(strides, axis, strides[axis] * step), strides[axis]])
+
+
+@rule("unfold_backward")
+def _unfold_backward(out: Out, grad: Primitive, shape: Sequence[int], dim: int, size: int, step: int) -> Primitive:
+    if not out.shape:
+        return grad.reshape(())
+    axis = axis_of(out, dim)
+    index = _addresses(out, (grad.shape[axis], size), (step, 1), 0)
+    source = grad.moved(grad.ndim - 1, axis + 1).reshape(resized(out.shape, axis, index.size))
+    return _scattered(out.filled(0), axis, _along(index, out.shape, axis), source, "add")
+
+
 # Indexing by tensors
 
 
@@ -183,10 +225,8 @@ def _scattered(x: Primitive, axis: int, index: Primitive, source: Primitive, ope
     if index.shape[axis] > FEW_INDICES:
         return x.graph.add("scatter", [x, index, source], x.shape, x.dtype, (axis, operation))
     for n in range(index.shape[axis]):
-        here, value = (
-            x.graph.positions(x.shape, axis, index.dtype).eq(index.slice(axis, n, n + 1)),
-            source.slice(axis, n, n + 1),
-        )
+        here = x.graph.positions(x.shape, axis, index.dtype).eq(index.slice(axis, n, n + 1))
+        value = source.slice(axis, n, n + 1)
         x = here.where(x.map(operation, value) if operation else value, x)
     return x
 
@@ -222,12 +262,12 @@ def _scatter(
     operation: str | None, out: Out, x: Primitive, dim: int, index: Primitive, source: Any, reduce: str | None = None
 ) -> Primitive:
     x, index, axis = _at_least_1d(x), _at_least_1d(index), axis_of(x, dim)
-    if reduce or resized(index.shape, axis, x.shape[axis]) != x.shape:
-        raise Unsupported("a scatter into part of a tensor, or with a reduction")
+    if reduce:
+        raise Unsupported("a scatter with a reduction")
     values = _cropped(_at_least_1d(source), index.shape) if isinstance(source, Primitive) else out.of(source)
-    return _scattered(x, axis, _checked(index, x.shape[axis]), values.broadcast(index.shape), operation).reshape(
-        out.shape
-    )
+    index, reached = _checked(index, x.shape[axis]), _cropped(x, index.shape, axis)
+    part = _scattered(reached, axis, index, values.broadcast(index.shape), operation)
+    return _put(x, part, dict(enumerate(map(range, part.shape)))).reshape(out.shape)
 
 
 @rule("index_add")
@@ -235,6 +275,13 @@ def _index_add(out: Out, x: Primitive, dim: int, index: Primitive, source: Primi
     x, axis = _at_least_1d(x), axis_of(x, dim)
     index = _along(_checked(index, x.shape[axis]), x.shape, axis)
     return _scattered(x, axis, index, source.reshape(index.shape) * alpha, "add").reshape(out.shape)
+
+
+def _index_set(wraps: bool, out: Out, x: Primitive, dim: int, index: Primitive, source: Any) -> Primitive:
+    x, axis, source = _at_least_1d(x), axis_of(x, dim), out.of(source)
+    index = _along(_checked(index, x.shape[axis], wraps), x.shape, axis)
+    source = source.reshape(index.shape) if source.ndim else source.broadcast(index.shape)
+    return _scattered(x, axis, index, source, None).reshape(out.shape)
 
 
 @rule("embedding_dense_backward")
@@ -300,6 +347,9 @@ def _index_put(
 
 
 RULES.update(
+    index_copy=partial(_index_set, False),
+    index_fill=partial(_index_set, True),
+    diagonal_backward=lambda out, grad, _, *where: _diag_embed(out, grad, *where),
     scatter=partial(_scatter, None),
     scatter_add=partial(_scatter, "add"),
     embedding=lambda out, weight, index, *_, **__: _index_select(out, weight, 0, index),

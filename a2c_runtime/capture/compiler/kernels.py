@@ -21,7 +21,7 @@ from a2c_runtime.capture.compiler.plan import (
     Plan,
     TorchCall,
 )
-from a2c_runtime.capture.compiler.stages import TORCH, Stage, Staging
+from a2c_runtime.capture.compiler.stages import TORCH, Stage, Staging, depth_first
 from a2c_runtime.capture.compiler.tiles import (
     Rows,
     Tiled,
@@ -34,7 +34,7 @@ from a2c_runtime.capture.compiler.tiles import (
 )
 from a2c_runtime.capture.compiler.translation import Translation
 from a2c_runtime.capture.memories import contiguous_strides
-from a2c_runtime.capture.program import Program, needed
+from a2c_runtime.capture.program import Program, Value, needed
 
 LANES = 16  # the most threads that can help; each lane combines its own tiles' parts
 WORTH_THREADS = 100_000  # multiplications in a stage
@@ -55,31 +55,22 @@ class _Planner:
             for value, source in program.inputs.items()
         }
         translation = Translation(program, list(inputs.values()))
-        graph, self.keys = translation.graph, translation.keys
-        targets = [
-            ("output", Place(first_result + n, contiguous_strides(x.shape))) for n, x in enumerate(program.results)
-        ]
-        targets += [("write", inputs[value]) for value in program.writes]
-        pairs = zip(translation.outputs, targets, strict=True)
-        roots = graph.roots + [graph.add(kind, [x], x.shape, x.dtype, place) for x, (kind, place) in pairs if x.size]
-        self.primitives = needed(graph.primitives, roots, lambda x: x.operands)
+        self.keys, self.direct = translation.keys, translation.direct
+        roots = self._roots(translation, first_result, inputs)
         self.has_checks = any(x.kind == "check" for x in roots)
-        given = [x for x in self.primitives if x.kind == "input" and FIRST_ARGUMENT <= x.setting.slot < first_result]
-        self.direct = translation.direct
-        given += [x for x in self.primitives if x.kind == "result" and x.operands[0].setting in self.direct]
-        self.given, self.tiles = given, find_tiles(self.primitives, given)
-        self.primitives = with_totals(self.primitives, self.tiles)
-        self.staging = Staging(self.primitives, roots, self.tiles, self._layout)
+
+        primitives = needed(translation.graph.primitives, roots, lambda x: x.operands)
+        self.given = [x for x in primitives if x.kind == "input" and FIRST_ARGUMENT <= x.setting.slot < first_result]
+        self.given += [x for x in primitives if x.kind == "result" and x.operands[0].setting in self.direct]
+        self.tiles = find_tiles(primitives, self.given)
+        primitives = with_totals(primitives, self.tiles)
+        self.sizes = {count: self._tile_size(count) for count in {tiled.count for tiled in self.tiles.values()}}
+        self.staging = Staging(primitives, roots, self.tiles, self._layout)
         self.stage_of = {x: n for n, stage in enumerate(self.staging.stages) for x in stage.members}
-        self.sizes = {
-            count: tile_size(
-                count, [x for x, tiled in self.tiles.items() if tiled.count == count and tiled.rows] or given
-            )
-            for count in {tiled.count for tiled in self.tiles.values()}
-        }
+
         self.constants, self.buffers = bytearray(), dict[int, int]()
         self.places: dict[Primitive, Place] = {}
-        from_torch = [self.place(x).slot for x in self.primitives if x.kind == "result"]  # any may be a view
+        from_torch = [self.place(x).slot for x in primitives if x.kind == "result"]  # any may be a view
         slots = [place.slot for place in inputs.values()]
         self.aliases = {
             inputs[value].slot: [*(slots[n] for n in others), *from_torch]
@@ -102,6 +93,17 @@ class _Planner:
         can_fail = self.has_checks or any(isinstance(step, TorchCall) for step in steps)
         facts = self.keys, can_fail, self._keeps_rows_apart(steps), self.scratch_bytes
         return Plan(steps, self.slots, self.buffers, bytes(self.constants), *facts, code)
+
+    def _roots(self, translation: Translation, first_result: int, inputs: dict[Value, Place]) -> list[Primitive]:
+        graph, results = translation.graph, enumerate(self.program.results, first_result)
+        targets = [("output", Place(slot, contiguous_strides(value.shape))) for slot, value in results]
+        targets += [("write", inputs[value]) for value in self.program.writes]
+        pairs = zip(translation.outputs, targets, strict=True)
+        return graph.roots + [graph.add(kind, [x], x.shape, x.dtype, place) for x, (kind, place) in pairs if x.size]
+
+    def _tile_size(self, count: int) -> int:
+        with_rows = [x for x, tiled in self.tiles.items() if tiled.count == count and tiled.rows]
+        return tile_size(count, with_rows or self.given)
 
     def _keeps_rows_apart(self, steps: Sequence[Loops | TorchCall | EffectCall]) -> bool:
         counts = {step.rows if isinstance(step, Loops) else 0 for step in steps if not isinstance(step, EffectCall)}
@@ -158,7 +160,9 @@ class _Planner:
 
     def _layout(self, x: Primitive) -> np.ndarray:
         if x.kind == "result":
-            return element_layout(x.shape, self.program.nodes[x.operands[0].setting].outputs[x.setting].strides)  # type: ignore[union-attr]
+            value = self.program.nodes[x.operands[0].setting].outputs[x.setting]
+            assert value
+            return element_layout(x.shape, value.strides)
         return element_layout(x.shape, x.setting.strides if x.kind == "input" else contiguous_strides(x.shape))
 
     def _effect_call(self, call: Primitive) -> EffectCall:
@@ -176,10 +180,7 @@ class _Planner:
             own = x is base and x.kind == "result"
             view = None if own else (x.shape, layout.strides, place.offset + offset_in(layout))
             operands.append(Operand(place.slot, x.dtype, view))
-            readers = [reader for reader, _ in self.staging.readers[base]]
-            if base.kind == "result" and call is max(
-                readers, key=lambda y: (self.stage_of[y], y.kind == "torch" and y.setting)
-            ):
+            if base.kind == "result" and call is self._last_reader(base):
                 last_uses.append(place.slot)
         results = []
         for x, _ in self.staging.readers[call]:
@@ -187,6 +188,10 @@ class _Planner:
                 by_strides = any(y.kind != "torch" or self._reads_a_view(y, x) for y, _ in self.staging.readers[x])
                 results.append((x.setting, self.place(x).slot or 0, by_strides))
         return TorchCall(call.setting, operands, results, last_uses)
+
+    def _last_reader(self, x: Primitive) -> Primitive:
+        readers = (reader for reader, _ in self.staging.readers[x])
+        return max(readers, key=lambda reader: (self.stage_of[reader], reader.kind == "torch" and reader.setting))
 
     def _reads_a_view(self, call: Primitive, base: Primitive) -> bool:
         return any(x is not base and self.staging.located(x)[0] is base for x in call.operands)
@@ -218,7 +223,7 @@ class _Kernel:
         for x in stage.members:
             tiled = planner.tiles.get(x)
             rows = tiled and tiled.rows
-            operands = [self._value(*pair) for pair in zip(x.operands, self.staging.needs(x), strict=True)]
+            operands = self._operands(x)
             if x.kind == "check":
                 operands[0].check()
             elif x.kind in ("output", "write"):
@@ -232,14 +237,14 @@ class _Kernel:
                 elif planner.is_handed_on(x):
                     self._store("output", value, x.shape, planner.place(x), rows)
 
-    def _value(self, x: Primitive, rows: Rows | None) -> Primitive:
-        if (x, rows) not in self.values:
-            if (needs := self.staging.derivation(x, rows)) is None:
-                self.values[x, rows] = self._loaded(x, rows)
+    def _operands(self, x: Primitive) -> list[Primitive]:
+        wanted, values = list(zip(x.operands, self.staging.needs(x), strict=True)), self.values
+        for read in depth_first(wanted, self.staging.derived_from, values):
+            if self.staging.derivation(*read) is None:
+                values[read] = self._loaded(*read)
             else:
-                operands = [self._value(*pair) for pair in zip(x.operands, needs, strict=True)]
-                self.values[x, rows] = self._computed(x, rows, operands)
-        return self.values[x, rows]
+                values[read] = self._computed(*read, [values[part] for part in self.staging.derived_from(read)])
+        return [values[read] for read in wanted]
 
     def _computed(self, x: Primitive, rows: Rows | None, operands: list[Primitive]) -> Primitive:
         if x.kind == "iota":
@@ -269,9 +274,8 @@ class _Kernel:
 
     def _input(self, x: Primitive, place: Place, rows: Rows | None) -> Primitive:
         shape, place = self._sliced(x.shape, place, rows)
-        return self.graph.add("input", [], shape, x.dtype, place).reshape(
-            rows.in_tile(x.shape, self.size) if rows else shape
-        )
+        value = self.graph.add("input", [], shape, x.dtype, place)
+        return value.reshape(rows.in_tile(x.shape, self.size)) if rows else value
 
     def _sliced(self, shape: tuple[int, ...], place: Place, rows: Rows | None) -> tuple[tuple[int, ...], Place]:
         """Where a tile lies in the whole, with the axes outside and inside the rows kept apart."""

@@ -14,6 +14,7 @@ from a2c_runtime.capture.compiler.rules import RULES, Out, rule
 LARGEST_MATRIX = 512 * 512  # beyond this, torch's kernels do as well
 FEW_ROWS = 16  # except on so few rows, where their repacking of the weights costs more than the product
 LARGEST_BATCHED_PRODUCT = 1 << 15  # multiplications in each of its matrix products
+_MEAN = 1  # how ATen numbers that reduction of a loss
 
 
 def _axes(x: Primitive, dim: Any) -> list[int]:
@@ -50,8 +51,10 @@ def _extreme(operation: str, out: Any, x: Primitive, *args: Any) -> Any:
 
 
 def _scan(operation: str, out: Out, x: Primitive, dim: int, dtype: Any = None) -> Primitive:
-    if not x.ndim or out.dtype == "bool":
-        raise Unsupported("a scan of one number, or of truth values")
+    if out.dtype == "bool":
+        raise Unsupported("a scan of truth values")
+    if not x.ndim:
+        return x
     return out.graph.add("scan", [out.of(x)], x.shape, out.dtype, (operation, (axis_of(x, dim),)))
 
 
@@ -124,6 +127,14 @@ RULES.update(
 )
 
 
+@rule("smooth_l1_loss_backward")
+def _smooth_l1_backward(out: Out, grad: Primitive, x: Primitive, y: Primitive, reduction: int, beta: float) -> Any:
+    """torch's decomposition turns a NaN into 0."""
+    gap = out.of(x) - out.of(y)
+    slope = (abs(gap) >= beta).where(RULES["sign"](out, gap), gap / beta)
+    return out.of(grad) * slope / (gap.size if reduction == _MEAN else 1)
+
+
 # Normalisations
 
 
@@ -188,11 +199,13 @@ def _batch_norm_backward(outs: Any, grad: Primitive, x: Primitive, *args: Any) -
 
 def _product(a: Primitive, b: Primitive, bias: Primitive | None = None) -> Primitive:
     (rows, inner), columns = a.shape, b.shape[1]
+    if not a.is_float:
+        raise Unsupported("a product of integers")
     # Of the three sides, one is the batch, and the weights span the other two.
-    shortest, *longer = sorted((rows, inner, columns))
-    weights = rows * columns if a.kind == "permute" else inner * columns
-    if not a.is_float or (weights > LARGEST_MATRIX and shortest > 1 and (a.kind == "permute" or rows > FEW_ROWS)):
-        raise Unsupported("a large product, or one of integers")
+    is_gradient = a.kind == "permute"
+    weights = rows * columns if is_gradient else inner * columns
+    if weights > LARGEST_MATRIX and min(rows, inner, columns) > 1 and (is_gradient or rows > FEW_ROWS):
+        raise Unsupported("a large product")
     operands = [a, b] if bias is None else [a, b, bias.broadcast((rows, columns))]
     return a.graph.add("product", operands, (rows, columns), a.dtype)
 

@@ -146,6 +146,7 @@ def _with_its_product(code: Code, x: Expression) -> View | None:
     order = [*map(own.index, long), *(axis for axis, size in enumerate(view.shape) if size == 1)]
     formula = rearranged(x, lambda layout: layout.transpose(order).reshape(product.result.shape, copy=False))
     target = _write_product(code, product, formula, code.allocate(product.result.shape, x.dtype, 0))
+    view.buffer.product = product  # its own buffer is still unwritten, should anything else read it
     return View(target.buffer, as_strided(target.buffer.elements, view.shape, view.layout.strides))
 
 

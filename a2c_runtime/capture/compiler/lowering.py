@@ -42,9 +42,13 @@ class _Lowering:
     def write_inputs(self, writes: Sequence[Primitive], aliases: dict[Any, list[Any]], can_fail: bool) -> None:
         """Every input has been read before the first is overwritten, except by a value that is made in its place."""
         code, copies = self.code, []
-        for x, value in [(x, self._private(self.values[x.operands[0]])) for x in writes]:
+        values = [self._private(self.values[x.operands[0]]) for x in writes]
+        by_slot = defaultdict(list)
+        for buffer in code.operands:
+            by_slot[buffer.slot].append(buffer)
+        for x, value in zip(writes, values, strict=True):
             target = code.operand(x.setting, x.shape, x.dtype)
-            olds = [old for old in code.operands if old.slot in (x.setting.slot, *aliases[x.setting.slot])]
+            olds = [old for slot in (x.setting.slot, *aliases[x.setting.slot]) for old in by_slot[slot]]
             if not can_fail and _fits(value, target) and all(_is_done_with(old, value, target) for old in olds):
                 value.buffer.lies_in = target.buffer
             else:
@@ -56,7 +60,7 @@ class _Lowering:
                     write(code, value, target)
 
     def _private(self, x: Expression) -> View:
-        if isinstance(x, View) and x.buffer in self.code.scratch:
+        if isinstance(x, View) and x.buffer.is_scratch:
             return in_memory(self.code, x)
         return write(self.code, x, self.code.allocate(x.shape, x.dtype))
 

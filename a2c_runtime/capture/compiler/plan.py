@@ -32,9 +32,7 @@ class Loops(NamedTuple):
 class Operand(NamedTuple):
     slot: int
     dtype: str
-    view: (
-        tuple[tuple[int, ...], tuple[int, ...], int] | None
-    )  # shape, strides and offset; None for the slot's own tensor
+    view: tuple[tuple, tuple, int] | None  # shape, strides and offset; None for the slot's own tensor
 
 
 class TorchCall(NamedTuple):

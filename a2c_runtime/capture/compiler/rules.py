@@ -76,6 +76,9 @@ _FORMULAS: dict[str, Callable] = {
     "log2": lambda x: x.map("log") * (1 / math.log(2)),
     "log10": lambda x: x.map("log") * (1 / math.log(10)),
     "xlogy": lambda x, y: (x.eq(0) & y.eq(y)).where(0, x * y.map("log")),
+    "exp2": lambda x: x.graph.map("pow", 2, x),
+    "fmax": lambda a, b: ((a > b) | b.ne(b)).where(a, b),
+    "fmin": lambda a, b: ((a < b) | b.ne(b)).where(a, b),
     "copysign": lambda x, y: x.map("copysign", y),
     "bitwise_not": lambda x: ~x,
     "relu": lambda x: (x < 0).where(0, x),
@@ -90,6 +93,14 @@ _FORMULAS: dict[str, Callable] = {
 }
 for _name, _formula in _FORMULAS.items():
     elementwise(_name)(_formula)
+
+
+@elementwise("hypot")
+def _hypot(a: Primitive, b: Primitive) -> Primitive:
+    if a.dtype != "float32":
+        raise Unsupported(f"hypot of {a.dtype}")
+    a, b = a.to("float64"), b.to("float64")  # in which the squares cannot overflow
+    return (abs(a).eq(math.inf) | abs(b).eq(math.inf)).where(math.inf, (a * a + b * b).map("sqrt"))
 
 
 @elementwise("sign", "sgn")
@@ -215,14 +226,15 @@ RULES.update(
 
 # Making and copying
 
-rule("clone", "_to_copy", "alias", "detach", "lift_fresh_copy", "expand")(lambda out, x, *_, **__: out.filled(x))
-rule("convert_element_type")(lambda out, x, _: out.filled(x))
+_COPIES = "clone _to_copy convert_element_type alias detach lift_fresh_copy expand".split()
+_ZEROS = "zeros zeros_like new_zeros zero _efficientzerotensor".split()
+_EMPTIES = "empty empty_like empty_strided new_empty new_empty_strided".split()
+
+rule(*_COPIES)(lambda out, x, *_, **__: out.filled(x))
+rule(*_ZEROS, *_EMPTIES)(lambda out, *_, **__: out.filled(0))
 rule("copy")(lambda out, _, source, non_blocking=False: out.filled(_without_leading_ones(source, out)))
 rule("ones", "ones_like", "new_ones")(lambda out, *_, **__: out.filled(1))
 rule("full", "full_like", "new_full", "scalar_tensor", "fill")(lambda out, *args, **_: out.filled(args[-1]))
-rule(
-    *"zeros zeros_like new_zeros zero empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split()
-)(lambda out, *_, **__: out.filled(0))
 
 
 def _without_leading_ones(x: Any, out: Out) -> Any:

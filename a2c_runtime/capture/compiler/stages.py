@@ -4,8 +4,8 @@ Each primitive goes into the latest stage that it can, so that activations are m
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,24 +33,17 @@ class Staging:
     ) -> None:
         """`layout_of` gives the strides that a primitive has when it lies whole in memory."""
         self.tiles, self.layout_of = tiles, layout_of
-        self._chains: dict[Primitive, int] = {}  # of the primitives that any stage may compute for itself
-        for x in primitives:
-            chain = (x.kind not in VIEWS) + sum(self._chains.get(operand, 0) for operand in set(x.operands))
-            small = max(y.size for y in (x, *x.operands)) <= SMALL and chain <= LONGEST_SMALL_CHAIN and x not in tiles
-            if x.kind in VIEWS or (
-                small and x.operands and x.kind not in ("torch", "result", "check", "output", "write")
-            ):
-                self._chains[x] = chain
+        self._derivable = _derivable(primitives, tiles)
         self._reads: dict[Read, list[Read]] = {}
         self.readers: defaultdict[Primitive, list[Read]] = defaultdict(list)  # who reads it, and which rows
-        self.computed, wanted = [], set(roots)
+        sources, wanted = {}, set(roots)
         for x in reversed(primitives):
             if x in wanted and x.kind not in ("input", "constant"):
-                self.computed.append(x)
-                for source, rows in self._sources(x):
+                sources[x] = self._sources(x)
+                for source, rows in sources[x]:
                     wanted.add(source)
                     self.readers[source].append((x, rows))
-        self.stages = self._schedule()
+        self.stages = self._schedule(sources)
 
     def needs(self, x: Primitive) -> Needs:
         return self.tiles[x].needs if x in self.tiles else [None] * len(x.operands)
@@ -59,7 +52,7 @@ class Staging:
         """What a stage needs to compute these rows of `x` for itself, if that is how it gets them."""
         if x.kind in ("literal", "iota"):
             return []
-        if x not in self._chains:
+        if x not in self._derivable:
             return None
         return needs_for(x, rows) if rows else [None] * len(x.operands)
 
@@ -80,40 +73,71 @@ class Staging:
     def stays_in_tile(self, source: Primitive, rows: Rows | None) -> bool:
         return rows is not None and source in self.tiles and self.tiles[source].rows == rows
 
+    def derived_from(self, read: Read) -> list[Read]:
+        needs = self.derivation(*read)
+        return [] if needs is None else list(zip(read[0].operands, needs, strict=True))
+
     def _sources(self, x: Primitive) -> list[Read]:
+        """What has to be in memory, or in the same stage, for `x` to be computed."""
         if x.kind in ("torch", "result"):
             return [(self.located(operand)[0], None) for operand in x.operands]
-        return self._reads_of(x, self.needs(x))
-
-    def _reads_of(self, x: Primitive, needs: Needs) -> list[Read]:
-        return list(dict.fromkeys(read for pair in zip(x.operands, needs, strict=True) for read in self._read(*pair)))
-
-    def _read(self, x: Primitive, rows: Rows | None) -> list[Read]:
-        if (x, rows) not in self._reads:
-            if (needs := self.derivation(x, rows)) is not None:
-                self._reads[x, rows] = self._reads_of(x, needs)
+        wanted = list(zip(x.operands, self.needs(x), strict=True))
+        for read in depth_first(wanted, self.derived_from, self._reads):
+            if self.derivation(*read) is not None:
+                self._reads[read] = self._all_reads(self.derived_from(read))
             else:
-                self._reads[x, rows] = [(self.located(x)[0], None) if x in self._chains else (x, rows)]
-        return self._reads[x, rows]
+                self._reads[read] = [(self.located(read[0])[0], None) if read[0] in self._derivable else read]
+        return self._all_reads(wanted)
+
+    def _all_reads(self, wanted: Sequence[Read]) -> list[Read]:
+        return list(dict.fromkeys(source for read in wanted for source in self._reads[read]))
 
     def _kind(self, x: Primitive) -> int:
         return TORCH if x.kind in ("torch", "result") else self.tiles[x].count if x in self.tiles else WHOLE
 
-    def _schedule(self) -> list[Stage]:
-        """From the end. Tiles go last in the order of choice, so that as few tiled stages as possible come of it."""
-        stages, left, done = [], self.computed, set[Primitive]()
-        while left:
-            for kind in dict.fromkeys([WHOLE, TORCH, *map(self._kind, left)]):
-                members: dict[Any, None] = {}
-                for x in left:
-                    if self._kind(x) == kind and all(
-                        reader in done or (reader in members and (kind <= 0 or self.stays_in_tile(x, rows)))
-                        for reader, rows in self.readers[x]
-                    ):
-                        members[x] = None
-                if members:
-                    break
-            stages.append(Stage(kind, list(members)[::-1]))
-            done.update(members)
-            left = [x for x in left if x not in members]
+    def _schedule(self, sources: dict[Primitive, list[Read]]) -> list[Stage]:
+        """From the end, as `sources` is. Tiles are chosen last, so that as few tiled stages as possible come of it."""
+        distance = {x: n for n, x in enumerate(sources)}
+        readers_left = {x: len(self.readers[x]) for x in sources}
+        stages, ready = [], [x for x in sources if not readers_left[x]]
+        while ready:
+            kinds = [self._kind(x) for x in sorted(ready, key=distance.__getitem__)]
+            kind = WHOLE if WHOLE in kinds else TORCH if TORCH in kinds else kinds[0]
+            members = [x for x in ready if self._kind(x) == kind]
+            ready = [x for x in ready if self._kind(x) != kind]
+            across_tiles = set()  # what this stage needs more of than its own tile
+            for member in members:  # which grows
+                for x, rows in (read for read in sources[member] if read[0] in sources):
+                    if kind > WHOLE and not self.stays_in_tile(x, rows):
+                        across_tiles.add(x)
+                    readers_left[x] -= 1
+                    if not readers_left[x]:
+                        (members if self._kind(x) == kind and x not in across_tiles else ready).append(x)
+            stages.append(Stage(kind, sorted(members, key=distance.__getitem__, reverse=True)))
         return stages[::-1]
+
+
+def depth_first(
+    wanted: Sequence[Read], parts: Callable[[Read], Sequence[Read]], done: Container[Read]
+) -> Iterator[Read]:
+    """Each read after its parts, for the caller to add to `done`. Chains can be too long for recursion."""
+    stack = list(reversed(wanted))
+    while stack:
+        if stack[-1] in done:
+            stack.pop()
+        elif missing := [part for part in parts(stack[-1]) if part not in done]:
+            stack += reversed(missing)
+        else:
+            yield stack.pop()
+
+
+def _derivable(primitives: Sequence[Primitive], tiles: Container[Primitive]) -> set[Primitive]:
+    """Those that any stage may compute for itself: views, and short chains of small operations."""
+    chains: dict[Primitive, int] = {}
+    for x in primitives:
+        chain = (x.kind not in VIEWS) + sum(chains.get(operand, 0) for operand in set(x.operands))
+        is_cheap = max(y.size for y in (x, *x.operands)) <= SMALL and chain <= LONGEST_SMALL_CHAIN
+        is_pure = x.operands and x.kind not in ("torch", "result", "check", "output", "write")
+        if x.kind in VIEWS or (is_cheap and is_pure and x not in tiles):
+            chains[x] = chain
+    return set(chains)

@@ -88,11 +88,8 @@ def _ways(x: Primitive, position: int, rows: Rows) -> Iterator[Tiled]:
     """How `x` could be tiled, given the rows of one operand."""
     found = _reshaped(rows, x.operands[0].shape, x.shape) if x.kind == "reshape" else None
     for own in [found] if found else [rows._replace(axis=axis) for axis in range(x.ndim)]:
-        if (
-            x.shape[own.axis] % (own.count * own.inner) == 0
-            and (needs := needs_for(x, own))
-            and needs[position] == rows
-        ):
+        has_room = x.shape[own.axis] % (own.count * own.inner) == 0
+        if has_room and (needs := needs_for(x, own)) and needs[position] == rows:
             yield Tiled(rows.count, own, needs)
     if x.kind == "reduce" and rows.axis in x.setting[1]:
         yield Tiled(rows.count, None, [rows])
@@ -163,7 +160,7 @@ def _pull_in(primitives: Sequence[Primitive], tiles: dict[Primitive, Tiled]) -> 
 
 def tile_size(count: int, tiled: Sequence[Primitive]) -> int:
     """At most half the batch, in whole registers. It depends on shapes alone, never on the number of threads."""
-    longest = max(x.size // count for x in tiled if x.kind not in VIEWS or x.kind == "windows")
+    longest = max((x.size // count for x in tiled if x.kind not in VIEWS or x.kind == "windows"), default=1)
     size = min(LARGEST_TILE, math.ceil(count / 2), TILE_ELEMENTS // max(1, longest))
     return SMALLEST_TILE * max(1, math.ceil(size / SMALLEST_TILE))
 
@@ -191,7 +188,7 @@ def in_tile(graph: Graph, x: Primitive, tiled: Tiled, size: int, operands: list[
         case "slice" | "scatter", (along, detail):
             return graph.add(x.kind, operands, shape, x.dtype, (along + 1, detail))
         case "concat", along:
-            return graph.concat(operands, along + 1)
+            return graph.add("concat", operands, shape, x.dtype, along + 1)
         case "reduce" | "argmax" | "scan", (operation, axes):
             return graph.add(x.kind, operands, shape, x.dtype, (operation, tuple(n + 1 for n in axes)))
     return graph.add(x.kind, operands, shape, x.dtype, x.setting)

@@ -24,7 +24,7 @@ DECOMPOSED = frozenset(
     gelu gelu_backward glu glu_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh
     hardtanh_backward huber_loss huber_loss_backward log_sigmoid_forward log_sigmoid_backward logaddexp logit
     logit_backward mish mish_backward mse_loss mse_loss_backward nan_to_num nll_loss_forward nll_loss_backward
-    _prelu_kernel _prelu_kernel_backward roll silu_backward smooth_l1_loss smooth_l1_loss_backward threshold""".split()
+    _prelu_kernel _prelu_kernel_backward roll silu_backward smooth_l1_loss threshold""".split()
 )
 LARGE = 1 << 15  # elements of a result which is better left with torch than handed to and fro
 _HEAVY = ("mm", "addmm", "bmm", "convolution", "convolution_backward")
@@ -37,44 +37,52 @@ def dtype_name(dtype: torch.dtype) -> str:
 class Translation:
     def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
         """`inputs` are the settings of the input primitives."""
-        self.graph, self.keys, self._with_torch = Graph(), 0, set[Primitive]()
-        # A CNN that torch has to do part of is quickest there throughout.
-        images = (node for node in program.nodes if any(x and len(x.shape) == 4 for x in node.outputs[:1]))
-        self._convolves = all(_base_name(node) in (*RULES, *DECOMPOSED) for node in images) and not any(
-            node.name == "convolution_backward" for node in program.nodes
-        )
-        pairs = zip(program.inputs, inputs, strict=True)
-        known = self._start(program, [self._new("input", [], value, setting) for value, setting in pairs])
-        last_effect: list[Primitive] = []
+        self.graph = Graph()
+        self.keys = 0  # random words that are drawn before the first step
+        self.declined: dict[int, str] = {}  # why each node that is left to torch is, by its position
+        self._with_torch: set[Primitive] = set()
+        self._last_effect: Primitive | None = None
+        self._convolves = _has_only_simple_images(program)
         effects = Counter(node.op for node in program.nodes if isinstance(node.op, FixedEffect))
         self.direct = {n for n, node in enumerate(program.nodes) if effects[node.op] == 1}  # others work on copies
+        pairs = zip(program.inputs, inputs, strict=True)
+        known = self._start(program, [self._new("input", [], value, setting) for value, setting in pairs])
         for position, node in enumerate(program.nodes):
-            if is_key(node) and not last_effect:  # so all of them can be drawn ahead, at once
-                known[node.outputs[0]] = self.graph.add("input", [], (2,), "int32", Place(KEYS, (1,), self.keys))
-                self.keys += 2
-                continue
-            operands = [known[value] for value in node.operands]
-            roots = len(self.graph.roots)
-            try:
-                results = self._compiled(node, operands)
-            except Unsupported:
-                del self.graph.roots[roots:]
-                if position in self.direct:
-                    operands = [
-                        self.graph.add("output", [x], x.shape, x.dtype, (position, n)) for n, x in enumerate(operands)
-                    ]
-                # Nothing that cannot be taken back happens before the checks that came first have passed.
-                earlier = self.graph.roots if isinstance(node.op, Effect) else last_effect * node.has_effect
-                call = self.graph.add("torch", [*operands, *earlier], (), "", position)
-                results = [value and self._new("result", [call], value, n) for n, value in enumerate(node.outputs)]
-                if node.has_effect:
-                    self.graph.roots += (last_effect := [call])
-                if node.name in _HEAVY or not self._with_torch.isdisjoint(operands):
-                    self._with_torch.update(x for x in results if x and (x.size >= LARGE or x.ndim == 4))
+            results = self._translated(position, node, [known[value] for value in node.operands])
             known.update(zip(node.outputs, results, strict=True))
         self.outputs = [known[value] for value in (*program.results, *program.writes.values())]
         if unknown := [x.dtype for x in self.outputs if x.dtype not in TYPES]:
             raise NotCapturable(f"it returns or changes a tensor of {unknown[0]}")
+
+    def _translated(self, position: int, node: Node, operands: list[Primitive]) -> list[Any]:
+        if is_key(node) and not self._last_effect:  # so all of them can be drawn ahead, at once
+            self.keys += 2
+            return [self.graph.add("input", [], (2,), "int32", Place(KEYS, (1,), self.keys - 2))]
+        roots = len(self.graph.roots)
+        try:
+            return self._compiled(node, operands)
+        except Unsupported as reason:
+            self.declined[position] = str(reason)
+            del self.graph.roots[roots:]
+            return self._left_to_torch(position, node, operands)
+
+    def _left_to_torch(self, position: int, node: Node, operands: list[Primitive]) -> list[Any]:
+        earlier: list[Primitive] = []
+        if isinstance(node.op, Effect):
+            earlier = self.graph.roots  # what cannot be taken back waits for the checks that came first
+        elif node.has_effect:
+            earlier = [self._last_effect] if self._last_effect else []
+            operands = list(map(_as_recorded, operands, node.operands))
+        if position in self.direct:
+            operands = [self.graph.add("output", [x], x.shape, x.dtype, (position, n)) for n, x in enumerate(operands)]
+        call = self.graph.add("torch", [*operands, *earlier], (), "", position)
+        results = [value and self._new("result", [call], value, n) for n, value in enumerate(node.outputs)]
+        if node.has_effect:
+            self._last_effect = call
+            self.graph.roots.append(call)
+        if node.name in _HEAVY or not self._with_torch.isdisjoint(operands):
+            self._with_torch.update(x for x in results if x and (x.size >= LARGE or x.ndim == 4))
+        return results
 
     def _new(self, kind: str, operands: list[Primitive], value: Value, setting: Any) -> Primitive:
         return self.graph.add(kind, operands, value.shape, dtype_name(value.dtype), setting)
@@ -96,12 +104,7 @@ class Translation:
         args, kwargs = node.wired(operands)
         outs = [value and Out(self.graph, value.shape, dtype_name(value.dtype)) for value in node.outputs]
         if node.name.startswith("_foreach_"):
-            kwargs.pop("dtype", None)
-            each = ([x[n] if isinstance(x, list) else x for x in args] for n in range(len(outs)))
-            scalars = {"value": args.pop()} if name in ("addcmul", "addcdiv") and len(args) == 4 else {}
-            if any(isinstance(x, list | Primitive) for x in scalars.values()):
-                raise Unsupported("a factor for each tensor")
-            return [self._by_rule(name, [out], a, kwargs | scalars)[0] for out, a in zip(outs, each, strict=True)]
+            return self._for_each(name, outs, args, kwargs)
         if name in DECOMPOSED and "out" not in kwargs:
             return self._decomposed(node, name, operands, outs)
         if set(node.changed) & set(kwargs):
@@ -110,23 +113,32 @@ class Translation:
             del kwargs["out"]
         return self._by_rule(name, outs, args, kwargs)
 
+    def _for_each(self, name: str, outs: list[Any], args: list, kwargs: dict[str, Any]) -> list[Any]:
+        kwargs.pop("dtype", None)
+        if name in ("addcmul", "addcdiv") and isinstance(args[-1], Primitive):
+            raise Unsupported("factors in a tensor")
+        each = [[x[n] if isinstance(x, list | tuple) else x for x in args] for n in range(len(outs))]
+        return [self._by_rule(name, [out], own, kwargs)[0] for out, own in zip(outs, each, strict=True)]
+
     def _by_rule(self, name: str, outs: list[Any], args: list, kwargs: dict[str, Any]) -> list[Any]:
         tensors = [x for x in leaves((args, kwargs)) if isinstance(x, Primitive)]
         has_empties = name in ("cat", "native_batch_norm", "native_batch_norm_backward")
-        if name not in RULES or any(x.dtype not in TYPES for x in (*tensors, *filter(None, outs))):
-            raise Unsupported(name)
-        if not all(
-            math.prod(x.shape)
-            for x in (*filter(None, outs[:1] if has_empties else outs), *([] if has_empties else tensors))
-        ):
+        if name not in RULES:
+            raise Unsupported(f"no rule for {name}")
+        if any(x.dtype not in TYPES for x in (*tensors, *outs) if x):
+            raise Unsupported("a type that is not compiled")
+        filled = outs[:1] if has_empties else [*outs, *tensors]
+        if not all(math.prod(x.shape) for x in filled if x):
             raise Unsupported("an empty tensor")
         results = RULES[name](outs[0] if len(outs) == 1 else outs, *args, **kwargs)
         return _fitted(outs, results)
 
     def _decomposed(self, node: Node, name: str, operands: list[Primitive], outs: list[Any]) -> list[Any]:
         pure = getattr(getattr(torch.ops.aten, name), node.op._overloadname, None)
-        if pure not in decomposition_table or not all(x.size and x.dtype in TYPES for x in operands):
+        if pure not in decomposition_table or not all(x.dtype in TYPES for x in operands):
             raise Unsupported(name)
+        if not all(x.size for x in operands):
+            raise Unsupported("an empty tensor")
         recorder = Recorder(torch.device("cpu"))
         blanks = [torch.zeros(value.shape, dtype=value.dtype, device="cpu") for value in node.operands]
         args, kwargs = node.wired([recorder.argument(blank, n) for n, blank in enumerate(blanks)])
@@ -148,6 +160,23 @@ def is_key(node: Node) -> bool:
     """Whether it is the draw that draws.uniform makes."""
     drawn = node.op is torch.ops.aten.random_.default and not node.kwargs and node.outputs[0]
     return bool(drawn and (drawn.shape, drawn.dtype) == ((2,), torch.int32))
+
+
+def _has_only_simple_images(program: Program) -> bool:
+    """A CNN that torch has to do part of is quickest there throughout."""
+    images = (node for node in program.nodes if any(x and len(x.shape) == 4 for x in node.outputs[:1]))
+    has_rules = all(_base_name(node) in RULES or _base_name(node) in DECOMPOSED for node in images)
+    return has_rules and not any(node.name == "convolution_backward" for node in program.nodes)
+
+
+def _as_recorded(x: Primitive, value: Value) -> Primitive:
+    """A copy with its axes in the recorded order in memory, which is the order that torch draws in."""
+    if x.ndim < 2 or not x.size or x.dtype not in TYPES:
+        return x
+    order = sorted(range(x.ndim), key=lambda axis: -value.strides[axis])
+    in_order = x.permute(order)
+    copy = x.graph.add("concat", [in_order], in_order.shape, x.dtype, 0)
+    return copy.permute([order.index(axis) for axis in range(x.ndim)])
 
 
 def _fitted(outs: list[Any], results: Any) -> list[Any]:
