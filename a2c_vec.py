@@ -301,24 +301,25 @@ class Optimizer(nn.Module):
 
     def __init__(self, agent: Agent) -> None:
         super().__init__()
+        size = sum(parameter.numel() for parameter in agent.parameters())
+        self.mean, self.square = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.zeros(size))
         self.steps = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.mean, self.square = (nn.Buffer(torch.zeros(sum(p.numel() for p in agent.parameters()))) for _ in "ms")
 
     @torch.no_grad()
     def step(self, agent: Agent, args: Args, rate_factor: Tensor) -> None:
         named = dict(agent.named_parameters())
         gradient = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in named.values()])
-        self.square.lerp_(gradient.square(), 0.001 if args.optimizer == "adam" else 0.01)
         if args.optimizer == "adam":
             self.steps += 1
-            gradient = self.mean.lerp_(gradient, 0.1) / (1 - 0.9**self.steps)
-        change = gradient / ((self.square / (1 - 0.999**self.steps if args.optimizer == "adam" else 1)).sqrt() + 1e-5)
-        for (name, p), part in zip(named.items(), change.split([p.numel() for p in named.values()]), strict=True):
-            has_own_rate = "critic" in name and args.critic_learning_rate is not None
-            if p.grad is not None:
-                p -= part.view_as(p) * (
-                    rate_factor * (args.critic_learning_rate if has_own_rate else args.learning_rate)
-                )
+            mean = self.mean.lerp_(gradient, 0.1) * (1 / (1 - 0.9**self.steps))
+            square = self.square.lerp_(gradient.square(), 0.001) * (1 / (1 - 0.999**self.steps))
+        else:
+            mean, square = gradient, self.square.lerp_(gradient.square(), 0.01)
+        changes = (mean / (square.sqrt() + 1e-5)).split([p.numel() for p in named.values()])
+        critic_rate = args.learning_rate if args.critic_learning_rate is None else args.critic_learning_rate
+        for (name, p), change in zip(named.items(), changes, strict=True):
+            if p.grad is not None:  # or it is frozen
+                p -= change.view_as(p) * (rate_factor * (critic_rate if "critic" in name else args.learning_rate))
 
 
 def learn(

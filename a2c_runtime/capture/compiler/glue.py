@@ -113,8 +113,28 @@ def from_numba(body: _Body, table: Any, _: Any) -> None:
             body.store(BYTE(1), fault)
 
 
+def compare(body: _Body, table: Any) -> None:
+    """Table: a count, whether to renew, and that many pairs of an address and the word expected there.
+
+    Unlike the others it takes no scratch, and returns 1 + the position of the last word that differs, or 0.
+    """
+    last = body.alloca(WORD)
+    body.store(WORD(0), last)
+    with body.repeat(lambda count: body.icmp_signed("<", count, body.read(table, 0))) as count:
+        position = body.add(body.load(count), WORD(1))
+        pair = body.add(table, body.mul(position, WORD(16)))
+        word = body.read(body.read(pair, 0), 0)
+        with body.if_then(body.icmp_signed("!=", word, body.read(pair, 1)), likely=False):
+            body.store(position, last)
+            with body.if_then(body.icmp_signed("!=", body.read(table, 1), WORD(0))):
+                body.store(word, body.word(pair, 1))
+    body.ret(body.load(last))
+
+
 def module() -> str:
     glue = ir.Module()
+    function = ir.Function(glue, ir.FunctionType(WORD, [WORD]), "compare")
+    compare(_Body(function.append_basic_block()), *function.args)
     for write in (in_turn, share, serve, copy, from_numba):
         function = ir.Function(glue, CALL, write.__name__)
         body = _Body(function.append_basic_block())

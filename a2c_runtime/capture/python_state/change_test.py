@@ -6,14 +6,18 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import repeat
 from operator import is_
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
 
-from a2c_runtime.capture.python_state.places import ABSENT, Entry, Place, attributes, keys
+from a2c_runtime.capture.python_state.places import ABSENT, Entry, Place, Slot, attributes, keys
 from a2c_runtime.capture.python_state.tensors import address, form, hook_tables, hooks, quick_test
+from a2c_runtime.capture.words import Layout, comparer, layout
 
 MOST_ENTRIES_WRITTEN_OUT = 2  # with more, the dict's version is quicker
+OFTEN = 5  # false alarms, after which writing out a test pays
+_OF_TENSORS = form, address, hooks
 
 # Its guard managers would be quicker still, but making one imports torch._dynamo.
 _dict_version = torch._C._dynamo.guards.dict_version  # type: ignore[attr-defined]
@@ -28,8 +32,59 @@ def _version(table: dict) -> int | None:
     return _dict_version(table) if dict.__len__(table) else None
 
 
+def _words_of(place: Place, known: Layout) -> list[int] | None:
+    """Words of memory that stay the same for as long as the place does, if there are such."""
+    if place.key in (form, address) or (place.key is hooks and hook_tables(place.holder) == (None, None)):
+        return known.tensor_words(place.holder)
+    if place.key in (type, attributes):
+        return known.object_words(place.holder, place.now())
+    if isinstance(place, Slot) and isinstance(place.holder, FunctionType | CellType):
+        return known.object_words(place.holder, place.now())
+    table = place.holder if place.key is keys and place.old == () else place.table()
+    return None if table is None else known.dict_words(table)
+
+
+class _Untouched:
+    """Places that need no looking at while certain words of memory stay the same."""
+
+    def __init__(self, places: list[Place], known: Layout) -> None:
+        self._places, self._known = places, known
+        self._find_words()
+        self._is_suspect, self._alarms, self._differs = _any_differs(places), 0, partial(_any_differs, places)
+
+    def changed(self) -> bool:
+        if (last_moved := self._moved()) or self._is_suspect:
+            if last_moved > self._steady:  # a tensor's words are reached through others, which may have moved
+                self._find_words()
+            self._alarms += 1
+            if self._alarms == OFTEN:
+                self._differs = ChangeTest(self._places).changed
+            self._is_suspect = (differs := self._differs()) or self._is_blind
+            return differs
+        return False
+
+    def _find_words(self) -> None:
+        tensors = {id(place.holder): place.holder for place in self._places if place.key in _OF_TENSORS}.values()
+        of_tensors = [self._known.tensor_words(tensor) for tensor in tensors]
+        of_others = [_words_of(place, self._known) for place in self._places if place.key not in _OF_TENSORS]
+        hooked = (place for place in self._places if place.key is hooks and hook_tables(place.holder) != (None, None))
+        self._is_blind = None in (*of_others, *of_tensors) or any(hooked)
+        steady = dict.fromkeys(word for words in of_others for word in words or ())
+        self._steady, self._storages = len(steady), [x.untyped_storage() for x in tensors if x.layout is torch.strided]
+        self._moved = comparer([*steady, *(word for words in of_tensors for word in words or ())], renews=True)
+
+
+def change_test(places: list[Place]) -> Callable[[], bool]:
+    if not (known := layout()):
+        return ChangeTest(places).changed
+    by_words, others = list[Place](), list[Place]()
+    for place in places:
+        (others if _words_of(place, known) is None else by_words).append(place)
+    return ChangeTest(others, _Untouched(by_words, known).changed).changed
+
+
 class ChangeTest:
-    def __init__(self, places: Iterable[Place]) -> None:
+    def __init__(self, places: Iterable[Place], otherwise: Callable[[], bool] = bool) -> None:
         self._names: dict[str, Any] = {}
         self._lines: list[str] = []
         by_table: dict[int, list[Place]] = defaultdict(list)
@@ -43,7 +98,7 @@ class ChangeTest:
             add(group)
         for group in by_table.values():
             self._add_table(group)
-        body = "\n  ".join([*self._lines, "return False"])
+        body = "\n  ".join([*self._lines, f"return {self._name_of(otherwise)}()"])
         exec(f"def changed():\n try:\n  {body}\n except Exception:\n  return True", self._names)
         self.changed: Callable[[], bool] = self._names["changed"]
 

@@ -12,7 +12,7 @@ import torch
 
 from a2c_runtime.capture.python_state import tensors
 from a2c_runtime.capture.python_state.bytecode import BY_NAME, Expression, steps_by_name, steps_of
-from a2c_runtime.capture.python_state.change_test import ChangeTest
+from a2c_runtime.capture.python_state.change_test import change_test
 from a2c_runtime.capture.python_state.frames import Evaluator, LibraryReader
 from a2c_runtime.capture.python_state.origins import Origin, line_of, origin_of
 from a2c_runtime.capture.python_state.places import Fact, Place, Setting, autocast
@@ -235,7 +235,7 @@ class Watch:
     def test(self, ignoring: Collection[Place] = ()) -> Callable[[], bool]:
         """Builds `changed()`, which is True while any place differs from what it was at the call."""
         ignored = set(ignoring)
-        return ChangeTest(place for place in self._watched() if not ignored or place not in ignored).changed
+        return change_test([place for place in self._watched() if not ignored or place not in ignored])
 
     def differences(self) -> list[Place]:
         return [place for place in self._watched() if place.differs()]
