@@ -6,6 +6,7 @@ from typing import NoReturn
 from a2c_runtime.errors import UserError
 
 ENV_FLAGS = "The trainer's env flags, such as --env-id, --env-kwargs and --wrappers, change the env that is played."
+MOST_COUNT, MOST_FEW = 10**9, 10_000
 
 
 class Parser(argparse.ArgumentParser):
@@ -17,11 +18,18 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}: see {self.prog} --help")
 
 
-def whole(text: str, least: int = 0) -> int:
+def whole(text: str, least: int = 0, most: int = 2**63) -> int:
     if not (float(text).is_integer() and float(text) >= least):
         raise argparse.ArgumentTypeError(f"{text} is not a whole number of at least {least}")
+    if float(text) > most:
+        raise argparse.ArgumentTypeError(f"{text} is more than the limit of {most:,}")
     return int(float(text))
 
 
 def count(text: str) -> int:
-    return whole(text, least=1)
+    return whole(text, least=1, most=MOST_COUNT)
+
+
+def few(text: str) -> int:
+    """A count of things that each take a process, or a whole run."""
+    return whole(text, least=1, most=MOST_FEW)

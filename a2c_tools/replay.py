@@ -6,7 +6,7 @@ from contextlib import closing
 from a2c_runtime.envs import EnvConfig, make_envs
 from a2c_runtime.errors import UserError
 from a2c_runtime.policy.policy import Policy
-from a2c_runtime.run.envs import ENV_SETTINGS, env_config, refuse_other_space
+from a2c_runtime.run.setup import ENV_SETTINGS, env_config, refuse_other_space
 from a2c_runtime.settings.flags import merged, read_flags
 from a2c_runtime.settings.resolving import refuse_unless_given
 from a2c_runtime.settings.schema import flag

@@ -5,7 +5,7 @@ from pathlib import Path
 from a2c_runtime.base import machine
 from a2c_runtime.run.signals import Signals
 from a2c_runtime.store.run_folder import locked
-from a2c_tools.options import Parser, count
+from a2c_tools.options import Parser, count, few
 from a2c_tools.sweep_file import USUAL_COUNT, read_sweep_file
 from a2c_tools.sweep_workers import begin_importing
 
@@ -15,8 +15,8 @@ def main(argv: list[str]) -> None:
     add = parser.add_argument
     add("file", type=Path, help="a W&B sweep file")
     add("--count", type=count, help=f"trials in all (default: the file's run_cap, a whole grid, or {USUAL_COUNT})")
-    add("--seeds", type=count, default=1, help="runs of each trial, which is ranked by their mean (default: 1)")
-    add("--jobs", type=count, default=machine.cores(), help="runs side by side (default: one for each core)")
+    add("--seeds", type=few, default=1, help="runs of each trial, which is ranked by their mean (default: 1)")
+    add("--jobs", type=few, default=machine.cores(), help="runs side by side (default: one for each core)")
     add("--sweep-dir", type=Path, help="where the runs are kept (default: runs/sweep-NAME, after the file)")
     add("--retry-failed", action="store_true", help="run the trials that failed earlier again")
     options, flags = parser.parse_known_args(argv)

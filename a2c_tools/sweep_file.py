@@ -9,7 +9,8 @@ from pathlib import Path
 from statistics import NormalDist
 from typing import Any
 
-from a2c_runtime.errors import UserError, require
+from a2c_runtime.errors import UserError
+from a2c_runtime.settings.files import read_yaml
 from a2c_runtime.settings.schema import suggestion
 
 USUAL_COUNT = 20  # of trials, where neither the file nor the user says
@@ -73,7 +74,7 @@ class SweepFile:
 
 
 def read_sweep_file(path: Path) -> SweepFile:
-    content = _mapping(_read_yaml(path), str(path), KEYS)
+    content = _mapping(read_yaml(path), str(path), KEYS)
     try:
         metric = _mapping(
             content.get("metric", {"name": "eval_return_mean", "goal": "maximize"}),
@@ -104,25 +105,6 @@ def read_sweep_file(path: Path) -> SweepFile:
         raise UserError(f"in {path}, {error}") from None
 
 
-def _read_yaml(path: Path) -> Any:
-    yaml: Any = require("yaml", "sweep")
-
-    class Loader(yaml.SafeLoader):
-        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-            keys = [key.value for key, _ in node.value]
-            if repeated := [key for key in keys if keys.count(key) > 1]:
-                raise UserError(f"{path} sets {repeated[0]} twice")
-            return super().construct_mapping(node, deep)
-
-    try:
-        with path.open("rb") as file:
-            return yaml.load(file, Loader)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-
-
 def _mapping(content: Any, name: str, keys: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{name} must be a mapping with keys such as {', '.join(keys[:4])}, not {content!r:.40}")
@@ -133,7 +115,7 @@ def _mapping(content: Any, name: str, keys: tuple[str, ...]) -> dict[str, Any]:
 
 def _number(content: dict[str, Any], key: str, name: str, default: float | None = None) -> float:
     try:
-        number = float(str(content.get(key, default)))  # YAML takes 1e-4 for text
+        number = float(str(content.get(key, default)))
     except ValueError:
         number = math.nan
     if not math.isfinite(number):

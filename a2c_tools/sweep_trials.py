@@ -15,7 +15,8 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from a2c_runtime.errors import UserError
-from a2c_runtime.settings.flags import as_flags, merged, read_flags, read_json, read_settings
+from a2c_runtime.settings.files import read_json
+from a2c_runtime.settings.flags import as_flags, merged, read_flags, read_settings
 from a2c_runtime.settings.resolving import plain
 from a2c_runtime.settings.schema import flag, suggestion
 from a2c_runtime.store.run_folder import write_json

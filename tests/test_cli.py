@@ -1,12 +1,16 @@
 import json
+import os
+import re
+import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import pytest
 import torch
 import yaml
-from commands import ROOT, flags, read, refusal, trainer
+from commands import ROOT, SCRIPT, flags, read, refusal, trainer
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from wandb.sdk.lib.config_util import save_config_file_from_dict
 
@@ -34,6 +38,7 @@ from a2c_vec import Args
         (["--env-kwargs", "g=9.8", "seed=2", "map=4x4"], {"env_kwargs": {"g": 9.8, "seed": 2, "map": "4x4"}}),
         (["--env-kwargs", '{"a": true}', "--env-kwargs.b=False"], {"env_kwargs": {"a": True, "b": False}}),
         (["--quiet", "gamma=0.5", "++seed=3"], {"quiet": True, "gamma": 0.5, "seed": 3}),
+        (["--exp-name=--x", "--device=", "--cuda", "yes"], {"exp_name": "--x", "device": "", "cuda": True}),
         (["--seed", "1", "--seed", "2"], {"seed": 2}),
     ],
 )
@@ -86,9 +91,11 @@ def test_a_copy_can_add_settings_of_other_types():
     class Mine(Args):
         betas: list[float] = field(default_factory=list)
         data: Path | None = None
+        warm_up: tuple[int, float] = (1, 1.0)
+        rate: float | Literal["auto"] = 0.1
 
-    chosen = parse(Mine, ["--betas", "0.5", "1", "--data", "12"]).chosen()
-    assert chosen == {"betas": [0.5, 1.0], "data": Path("12")}
+    chosen = parse(Mine, ["--betas", "0.5", "1", "--data", "12", "--warm-up", "3", "0.5", "--rate", "auto"]).chosen()
+    assert chosen == {"betas": [0.5, 1.0], "data": Path("12"), "warm_up": (3, 0.5), "rate": "auto"}
 
 
 @pytest.mark.parametrize(
@@ -107,7 +114,21 @@ def test_a_copy_can_add_settings_of_other_types():
         (["--env-kwargs", "fast"], "NAME=VALUE"),
         (["--seed.x=1"], "--seed must be a whole number"),
         (["--env-id", "CartPol-v1"], "unknown env id"),
-        (["--num-envs", "1e9", "--num-steps", "1e4"], "lower --num-envs or --num-steps"),
+        (["--num-envs", "1e7", "--num-steps", "1e6"], "lower --num-envs or --num-steps"),
+        (["--n-steps", "2048"], "here it is --num-steps"),
+        (["--batch_size=64"], "here it is --num-minibatches (that is num_envs * num_steps /"),
+        (["--lr", "1e-3"], "here it is --learning-rate"),
+        (["--no-normalize-advantage"], "here it is --norm-adv"),
+        (["--hidden-sizes", "64", "1e18"], "--hidden-sizes must be at most 65,536"),
+        (["--hidden-sizes", *["65536"] * 99], "GiB are free: lower --hidden-sizes"),
+        (["--hidden-sizes", "64", "wide"], "--hidden-sizes must be a whole number, not 'wide'"),
+        (["--threads", "1e12"], "--threads must be at most"),
+        (["--frame-stack", "1e6"], "--frame-stack must be at most"),
+        (["--eval-episodes", "1e12"], "--eval-episodes must be at most"),
+        (["--update-epochs", "1e12"], "--update-epochs must be at most"),
+        (["--seed", "9" * 400], "--seed is too large"),
+        (["--run-dir", "é" * 150, "--auto-resume"], "--run-dir is too long"),
+        (["--exp-name", "x" * 300], "--exp-name is too long"),
         (["--auto-resume"], "needs --run-dir"),
         (["--resume", "nowhere"], "is not one"),
         (["--init-from", "nowhere"], "cannot read nowhere"),
@@ -143,3 +164,24 @@ def test_help_lists_every_setting(capsys):
     shown = capsys.readouterr().out
     assert stop.value.code == 0 and "--given" not in shown
     assert all(f"--{name.replace('_', '-')}" in shown for name in Args().settings())
+
+
+@pytest.mark.parametrize("argv, algo", [(["--help"], "a2c"), (["-h", "--algo=ppo", "--gama", "1"], "ppo")])
+def test_help_begins_with_the_env_and_shows_the_defaults_of_the_algorithm(argv, algo, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "110")
+    with pytest.raises(SystemExit):
+        parse(Args, argv)
+    shown = capsys.readouterr().out
+    shown = shown[shown.index("main options") :]
+    assert re.findall(r" (--[a-z][a-z-]+)", shown)[:2] == ["--env-id", "--algo"]
+    epochs = Args.algo_defaults.get(algo, {}).get("update_epochs", Args.update_epochs)
+    assert re.search(r"--update-epochs.*?default: (\d+)", shown, re.DOTALL)[1] == str(epochs)
+    assert "the same seed gives the same run" in shown
+
+
+def test_help_is_quiet_when_its_reader_has_left():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([sys.executable, SCRIPT, "--help"], stdout=writer, stderr=subprocess.PIPE, timeout=120)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"")

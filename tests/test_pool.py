@@ -37,7 +37,7 @@ def three_cores_and_no_worker_left(monkeypatch):
 def script(code):
     """Run code from a file with no main guard, in a process group of its own."""
     header = "from a2c_runtime.envs import *\nfrom a2c_runtime.envs import choose\n"
-        "from a2c_runtime.envs.python import workers\nchoose.cores = lambda: 2\n"
+    header += "from a2c_runtime.envs.python import workers\nchoose.cores = lambda: 2\n"
     Path("script.py").write_text(header + code)
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)])}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -223,3 +223,9 @@ def test_a_pool_uses_no_more_cores_than_threads_allows(threads, workers):
     before = len(multiprocessing.active_children())
     with closing(make_envs(EnvConfig("CartPole-v1"), 4, "pool", threads=threads).vector_env):
         assert len(multiprocessing.active_children()) - before == workers
+
+
+def test_more_processes_than_memory_holds_are_refused(monkeypatch):
+    monkeypatch.setattr(backends, "memory_bytes", lambda: backends.WORKER_BYTES)
+    with pytest.raises(UserError, match="a process for each of 2 envs"):
+        make_envs(EnvConfig("CartPole-v1"), 2, "async")

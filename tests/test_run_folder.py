@@ -13,6 +13,7 @@ from tiny_envs import Corridor
 from training import train
 
 from a2c_runtime.errors import UserError
+from a2c_runtime.store.run_folder import open_folder
 from a2c_vec import Args
 
 CHARTS = ("episodic_return", "episodic_length", "learning_rate", "SPS")
@@ -124,3 +125,19 @@ def test_a_run_leaves_torch_as_it_found_it():
     with pytest.raises(ZeroDivisionError):
         train(callback=lambda run: 1 / 0)
     assert torch.get_num_threads() == threads
+
+
+@pytest.mark.skipif(os.name != "posix", reason="makes a symbolic link")
+@pytest.mark.parametrize("run_dir", [None, "runs", "runs/mine"])
+def test_a_dangling_link_gets_one_line(run_dir):
+    Path("runs").symlink_to("unmounted")
+    with (
+        pytest.raises(UserError, match="runs is a link to unmounted, which is not there"),
+        open_folder(Args(run_dir=run_dir), resuming=False),
+    ):
+        pass
+
+
+def test_a_long_name_in_wide_characters_is_cut_to_fit():
+    with open_folder(Args(env_id="語" * 80, exp_name="語" * 80), resuming=False) as folder:
+        assert folder.is_dir()

@@ -3,6 +3,7 @@ import dataclasses
 import json
 import pickle
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 import torch
@@ -75,6 +76,9 @@ def test_changes_in_place_and_through_a_dict_count_and_the_callers_args_are_left
 def test_mistakes_in_python_are_refused_too():
     with pytest.raises(UserError, match="--gamma must be between 0 and 1"):
         resolved(Args(gamma=2))
+    with pytest.raises(UserError, match="--n-step must be at most"):
+        resolved(Args(n_step=10**9))
+    assert resolve_module.stored_args(Args, {"settings": {"n_step": 10**9}}).n_step == 10**9
     with pytest.raises(UserError, match="did you mean learning_rate"):
         resolved(assigned(learningrate=1))
 
@@ -112,3 +116,95 @@ def test_a_config_written_by_hand_is_read_as_flags_are(encoding):
 def test_a_bad_config_is_refused(text, words):
     Path("mine.json").write_text(text)
     assert words in refusal(trainer, "--config", "mine.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_may_be_yaml(encoding):
+    lines = ["# mine", "learning-rate: 1e-4", "total_timesteps: 1e6", "cuda: no", "seed: 010", "exp_name: 2024-01-02"]
+    lines += ["hidden_sizes: [8, 1e1]", "target_kl: null", "env_kwargs:", "  wind: 1e-3", "  tag: '1e-3'"]
+    Path("mine.yaml").write_bytes("\r\n".join(lines).encode(encoding))
+    args = resolved(Args(config="mine.yaml"))
+    assert (args.learning_rate, args.total_timesteps, args.cuda, args.seed) == (1e-4, 10**6, False, 10)
+    assert (args.exp_name, args.hidden_sizes, args.env_kwargs) == ("2024-01-02", (8, 10), {"wind": 1e-3, "tag": "1e-3"})
+
+
+@pytest.mark.parametrize(
+    "text, words",
+    [
+        ("n_steps: 5", "here it is num_steps"),
+        ("gamma: 1\ngamma: 0", "sets gamma twice"),
+        ("gamma: 0,9", "in mine.yml, --gamma must be a number"),
+        ("gamma: [1", "not valid YAML"),
+        ("gamma=0.9", "one `name: value` a line"),
+    ],
+)
+def test_a_bad_yaml_config_is_refused(text, words):
+    Path("mine.yml").write_text(text)
+    assert words in refusal(trainer, "--config", "mine.yml")
+
+
+@dataclasses.dataclass(kw_only=True)
+class Edited(Args):
+    learning_rate: float = 0.25
+    algo_defaults: ClassVar = {"ppo": {"learning_rate": 0.5, "clip_coef": 0.3}}
+    image_defaults: ClassVar = {"learning_rate": 0.125}
+    only_with: ClassVar = {
+        "clip_coef": {"algo": "ppo"},
+        "n_step": {"advantage": "n-step", "value_target": "n-step"},
+        "log_std": {"continuous_actions": True},
+    }
+
+
+def notes_of(has_images=False, facts=(), **settings):
+    found = resolve_module.resolve(Edited(preset=False, **settings))
+    return "\n".join(resolve_module.notes(found.args, found, has_images, **dict(facts)))
+
+
+def test_a_default_that_is_replaced_is_printed():
+    assert notes_of() == ""
+    assert "algo_defaults['ppo'] replaces defaults: learning_rate=0.5 (not 0.25)" in notes_of(algo="ppo")
+    with_images = notes_of(has_images=True, algo="ppo")
+    assert "learning_rate=0.125 (not 0.25)" in with_images and "learning_rate=0.5" not in with_images
+    assert "learning_rate" not in notes_of(has_images=True, algo="ppo", learning_rate=0.1)
+
+
+def test_a_subclasses_own_default_beats_the_algorithms():
+    @dataclasses.dataclass(kw_only=True)
+    class Mine(Edited):
+        learning_rate: float = 0.75
+
+    found = resolve_module.resolve(Mine(algo="ppo"))
+    assert (found.args.learning_rate, found.args.clip_coef, found.for_images) == (0.75, 0.3, {})
+
+
+@pytest.mark.parametrize(
+    "settings, cure, line",
+    [
+        ({"clip_coef": Args.clip_coef}, {"algo": "ppo"}, "--clip-coef has no effect without --algo ppo"),
+        ({"n_step": 3}, {"value_target": "n-step"}, "without --advantage n-step or --value-target n-step"),
+        ({"bf16": True}, {"has_images": True}, "--bf16 has no effect without a CNN"),
+        ({"wandb_entity": "us"}, {"track": True}, "--wandb-entity has no effect without --track"),
+        ({"eval_every": 5, "eval_episodes": 0}, {"eval_episodes": 1}, "--eval-every has no effect"),
+        ({"log_std": 1, "facts": {"continuous_actions": False}}, {"facts": {}}, "without continuous actions"),
+    ],
+)
+def test_a_setting_without_effect_gets_a_line(settings, cure, line):
+    assert line in notes_of(**settings)
+    assert "no effect" not in notes_of(**settings | cure)
+
+
+def test_the_defaults_in_a_whole_config_get_no_line():
+    Path("whole.json").write_text(json.dumps(Edited(n_step=3).settings()))
+    assert [line.split()[0] for line in notes_of(config="whole.json").splitlines()] == ["--n-step"]
+
+
+def test_a_repeated_command_resumes_a_run_that_changed_a_setting_itself(monkeypatch):
+    first = resolve_module.resolve(Edited(ent_coef=0.01, clip_coef=Args.clip_coef))
+    first.args.ent_coef = 0.0
+    checkpoint = {"settings": first.args.settings(), "first_settings": first.first_settings}
+    monkeypatch.setattr(resolve_module, "read_checkpoint", lambda folder: checkpoint)
+    again = resolve_module.resolve(Edited(ent_coef=0.01, clip_coef=Args.clip_coef, resume="."))
+    assert (again.args.ent_coef, again.first_settings["ent_coef"]) == (0.0, 0.01)
+    assert resolve_module.notes(again.args, again, has_images=False) == []
+    with pytest.raises(UserError, match="--ent-coef is 0.5"):
+        resolved(Edited(ent_coef=0.5, resume="."))

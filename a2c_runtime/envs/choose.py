@@ -3,7 +3,7 @@
 import contextlib
 import math
 
-from a2c_runtime.base.machine import cores
+from a2c_runtime.base.machine import cores, memory_bytes
 from a2c_runtime.envs import foreign
 from a2c_runtime.envs.config import EnvConfig, Envs
 from a2c_runtime.envs.native import Physics, classic
@@ -17,6 +17,7 @@ from a2c_runtime.errors import UserError, require
 BACKENDS = ("auto", "sync", "async", "pool", "native", "entry-point", "envpool")
 # What a pool must save on each step of the batch to be worth its start-up, and each worker's messages.
 POOL_SECONDS, WORKER_SECONDS = 70e-6, 10e-6
+WORKER_BYTES = 25 * 2**20  # the least that a process with NumPy and Gymnasium takes
 
 
 def make_envs(
@@ -89,6 +90,9 @@ def _python(recipe: Recipe, num_envs: int, backend: str, seed: int, threads: int
     first = recipe.build(0)
     limit, clip_rewards = time_limit(first), recipe.is_atari
     if backend == "async":
+        if num_envs * WORKER_BYTES > memory_bytes():
+            first.close()
+            raise UserError(f"memory cannot hold a process for each of {num_envs:,} envs: use --vector pool")
         return Envs(AsyncEnvs(recipe, first, num_envs, seed), backend, limit, clip_rewards)
     if backend == "pool":
         return Envs(PoolEnvs(recipe, first, num_envs, threads, seed), backend, limit, clip_rewards)

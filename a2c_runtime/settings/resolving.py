@@ -1,20 +1,34 @@
-"""Work out a run's settings from the user's choices, a checkpoint or config.json, a preset and the defaults."""
+"""Work out a run's settings from the user's choices, a checkpoint or config file, a preset and the defaults."""
 
 import json
 import os
 import shlex
 import tomllib
 from collections.abc import Collection
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from a2c_runtime.errors import UserError
+from a2c_runtime.settings.effects import without_effect
 from a2c_runtime.settings.env_ids import is_godot, names_code
-from a2c_runtime.settings.flags import as_flags, merged, read_json, read_settings
-from a2c_runtime.settings.schema import OF_ONE_RUN, REPORTING, RunArgs, checked, flag, kind_of, setting_types
+from a2c_runtime.settings.files import read_mapping
+from a2c_runtime.settings.flags import as_flags, merged, read_settings
+from a2c_runtime.settings.limits import within_limits
+from a2c_runtime.settings.schema import (
+    OF_ONE_RUN,
+    REPORTING,
+    RunArgs,
+    checked,
+    defaults_of,
+    flag,
+    kind_of,
+    overrides,
+    setting_types,
+)
 from a2c_runtime.store.checkpoint import CHECKPOINT, read_checkpoint
 from a2c_runtime.store.run_folder import CONFIG
 
@@ -29,32 +43,60 @@ FREE_ON_RESUME = {
 UNSAVED = "unsaved Python object"
 
 
-class Resolved(NamedTuple):
+@dataclass
+class Resolved:
     args: Any
     preset: dict[str, Any]  # the settings that came from a preset
     checkpoint: dict[str, Any] | None  # the one to resume from
     for_images: dict[str, Any]  # the defaults to change if the env turns out to give images
+    for_algo: dict[str, Any]  # the defaults that the algorithm changed
+    deliberate: set[str]  # what the user set on purpose, unlike the defaults in a whole config or a repeated command
+    first_settings: dict[str, Any]  # as the run first began, before a callback changed any; checkpoints keep them
 
 
 def resolve(args: RunArgs, use_presets: bool = True) -> Resolved:
     cls = type(args)
-    given = _wandb_environment() | _checked(cls, args.chosen(), "Args")
+    chosen, from_environment = within_limits(_checked(cls, args.chosen(), "Args")), _wandb_environment()
+    given = from_environment | chosen
     if args.auto_resume and not args.run_dir:
         raise UserError("--auto-resume needs --run-dir, to know which run to resume")
-    if args.config:
-        given = merged(_read_config(cls, Path(args.config)), given)
-        if UNSAVED in repr(given):
-            raise UserError(f"{args.config} has an {UNSAVED} among its settings: pass that setting again")
+    from_config = _read_config(cls, Path(args.config)) if args.config else {}
+    given = merged(from_config, given)
+    if args.config and UNSAVED in repr(given):
+        raise UserError(f"{args.config} has an {UNSAVED} among its settings: pass that setting again")
     if args.resume:
         return _resumed(cls, given, Path(args.resume))
-    if args.auto_resume and args.run_dir and Path(args.run_dir, CHECKPOINT).exists():
+    if args.auto_resume and args.run_dir and os.path.exists(Path(args.run_dir, CHECKPOINT)):
         return _resumed(cls, given, Path(args.run_dir))
     args = cls(**given)
     preset = _presets().get(args.algo, {}).get(args.env_id, {}) if args.preset and use_presets else {}
     preset = {name: value for name, value in preset.items() if name not in given and name in setting_types(cls)}
     preset = _checked(cls, preset, "presets.toml")
-    for_images = {name: value for name, value in cls.image_defaults.items() if name not in {*preset, *given}}
-    return Resolved(cls(**{**cls.algo_defaults.get(args.algo, {}), **preset, **given}), preset, None, for_images)
+    for_algo, for_images = (
+        {name: value for name, value in values.items() if name not in preset and name not in given}
+        for values in (overrides(cls, "algo_defaults", args.algo), overrides(cls, "image_defaults"))
+    )
+    args = cls(**for_algo, **preset, **given)
+    deliberate = {*chosen, *_unlike_defaults(args, from_config.keys() - from_environment.keys())}
+    return Resolved(args, preset, None, for_images, for_algo, deliberate, plain(args.settings()))
+
+
+def notes(args: RunArgs, resolved: Resolved, has_images: bool, **facts: bool) -> list[str]:
+    """Lines for the start of a run: what replaced the defaults in `Args`, and which settings have no effect.
+
+    `facts` are what `only_with` may name besides settings, such as continuous_actions=False.
+    """
+    for_images, defaults = resolved.for_images if has_images else {}, defaults_of(type(args))
+    for_algo = {name: value for name, value in resolved.for_algo.items() if name not in for_images}
+    lines = (
+        ["preset: " + ", ".join(f"{name}={value}" for name, value in resolved.preset.items())]
+        if resolved.preset
+        else []
+    )
+    for table, values in (f"algo_defaults[{args.algo!r}]", for_algo), ("image_defaults", for_images):
+        if changes := [f"{name}={v} (not {defaults[name]})" for name, v in values.items() if v != defaults[name]]:
+            lines.append(f"Args.{table} replaces defaults: {', '.join(changes)}")
+    return lines + without_effect(resolved.args, resolved.deliberate, {"images": has_images, **facts})
 
 
 def stored_args(cls: type[Args], checkpoint: dict[str, Any]) -> Args:
@@ -97,27 +139,38 @@ def _wandb_environment() -> dict[str, Any]:
 
 
 def _resumed(cls: type[RunArgs], given: dict[str, Any], folder: Path) -> Resolved:
-    if not folder.is_dir():
+    if not os.path.isdir(folder):
         raise UserError(f"--resume takes a run folder, and {folder} is not one")
     if Path(given.get("run_dir") or folder).resolve() != folder.resolve():
         raise UserError("--resume goes on in the run's own folder: leave --run-dir out, or use --init-from")
     checkpoint = read_checkpoint(folder)
     stored = stored_args(cls, checkpoint)
     launch_options = {"env_kwargs"} if is_godot(stored.env_id) else set()  # time-outs and such
+    first_settings, changed_since = checkpoint.get("first_settings") or checkpoint["settings"], {}
     for name in sorted(given.keys() - FREE_ON_RESUME - launch_options):
-        asked, kept = (json.loads(json.dumps(plain(value))) for value in (given[name], getattr(stored, name)))
-        if asked != kept:
+        values = given[name], getattr(stored, name), first_settings.get(name, getattr(stored, name))
+        asked, kept, first = (json.loads(json.dumps(plain(value))) for value in values)
+        if asked == first != kept:  # a requeued job repeats its command, and the run has changed this itself
+            changed_since[name] = getattr(stored, name)
+        elif asked != kept:
             raise UserError(
                 f"{flag(name)} is {asked!r} but the run in {folder} has {kept!r}: "
                 "leave it out, or start a new run with --init-from"
             )
     refuse_unless_given(stored, given)
-    return Resolved(cls(**{**stored.settings(), **given, "run_dir": str(folder)}), {}, checkpoint, {})
+    args = cls(**{**stored.settings(), **given, **changed_since, "run_dir": str(folder)})
+    deliberate = _unlike_defaults(args, given.keys() - _wandb_environment().keys())
+    return Resolved(args, {}, checkpoint, {}, {}, deliberate, first_settings)
+
+
+def _unlike_defaults(args: RunArgs, names: Collection[str]) -> set[str]:
+    defaults = defaults_of(type(args)) | overrides(type(args), "algo_defaults", args.algo)
+    return {name for name in names if getattr(args, name) != defaults[name]}
 
 
 def _read_config(cls: type, path: Path) -> dict[str, Any]:
-    path = path / CONFIG if path.is_dir() else path
-    content = {name: value for name, value in read_json(path).items() if name != "provenance"}
+    path = path / CONFIG if os.path.isdir(path) else path
+    content = {name: value for name, value in read_mapping(path).items() if name != "provenance"}
     settings = read_settings(cls, content, str(path))
     return {name: value for name, value in settings.items() if name not in OF_ONE_RUN}
 

@@ -1,20 +1,24 @@
 """The settings that are not the algorithm's, and how all settings are checked."""
 
+import contextlib
 import dataclasses
 import difflib
+import inspect
 import itertools
 import math
 import numbers
 import os
+import sys
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from a2c_runtime.errors import UserError
+from a2c_runtime.settings.other_names import our_name
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,8 @@ class Range:
     text: str
 
 
-Count = Annotated[int, Range(1, 2**63, "at least 1")]
-Whole = Annotated[int, Range(0, 2**63, "0 or more")]
+Count = Annotated[int, Range(1, 2**63, "at least 1 and at most 2**63")]
+Whole = Annotated[int, Range(0, 2**63, "0 or more, and at most 2**63")]
 Fraction = Annotated[float, Range(0, 1, "between 0 and 1")]
 Positive = Annotated[float, Range(1e-300, math.inf, "above 0")]
 Weight = Annotated[float, Range(0, 1e30, "between 0 and 1e30")]
@@ -69,7 +73,7 @@ class RunArgs(metaclass=_NotesChoices):
     preset: bool = True
     """use the tuned settings for this algorithm and env, where there are some"""
     config: str | None = None
-    """a run's config.json to take settings from; flags override it"""
+    """a run folder, or a JSON or YAML file, to take settings from; flags override it"""
 
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """arguments for the env: NAME=VALUE ... or a JSON object"""
@@ -135,6 +139,8 @@ class RunArgs(metaclass=_NotesChoices):
 
     algo_defaults: ClassVar[dict[str, dict[str, Any]]] = {}
     image_defaults: ClassVar[dict[str, Any]] = {}
+    # {"clip_coef": {"algo": "ppo"}}: a setting has an effect if any of its pairs holds. A tuple lists several values.
+    only_with: ClassVar[dict[str, dict[str, Any]]] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
@@ -146,9 +152,7 @@ class RunArgs(metaclass=_NotesChoices):
 
     def chosen(self) -> dict[str, Any]:
         """The settings that the user passed, assigned or changed in place. Presets leave these alone."""
-        defaults = {
-            f.name: f.default_factory() if callable(f.default_factory) else f.default for f in dataclasses.fields(self)
-        }
+        defaults = defaults_of(type(self))
         named = {name: value for name, value in vars(self).items() if name != "given"}
         return {name: v for name, v in named.items() if name in self.given or v != defaults.get(name, v)}
 
@@ -159,6 +163,18 @@ def setting_types(cls: type) -> dict[str, Any]:
     return {f.name: hints[f.name] for f in dataclasses.fields(cls) if f.name != "given"}
 
 
+def defaults_of(cls: type) -> dict[str, Any]:
+    return {f.name: f.default_factory() if callable(f.default_factory) else f.default for f in dataclasses.fields(cls)}
+
+
+def overrides(cls: type, table: str, algo: str | None = None) -> dict[str, Any]:
+    """The values in `algo_defaults` or `image_defaults`, less those that a later subclass gave its own default."""
+    values = getattr(cls, table) if algo is None else getattr(cls, table).get(algo, {})
+    subclasses = itertools.takewhile(lambda base: table not in vars(base), cls.__mro__)
+    redefined = {name for base in subclasses for name in inspect.get_annotations(base)}
+    return {name: value for name, value in values.items() if name not in redefined}
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -166,8 +182,15 @@ def flag(name: str) -> str:
 def kind_of(cls: type, name: str, source: str) -> Any:
     kinds = setting_types(cls)
     if name not in kinds:
-        raise UserError(f"{source} has the unknown setting {name!r}: {suggestion(name, kinds) or 'see --help'}")
+        raise UserError(f"{source} has the unknown setting {name!r}: {advice(name, kinds)}")
     return kinds[name]
+
+
+def advice(name: str, settings: Collection[str], written: Callable[[str], str] = str) -> str:
+    """What to write in place of a setting that does not exist."""
+    if found := our_name(name, settings) or our_name(name.removeprefix("no_"), settings):
+        return f"here it is {written(found[0])}" + (f" ({found[1]})" if found[1] else "")
+    return suggestion(written(name), map(written, settings)) or "see --help"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -183,7 +206,16 @@ def checked(name: str, value: Any, kind: Any) -> Any:
     """`value` as a `kind`, taking 16.0 for 16 and a list for a tuple."""
     origin, inner = typing.get_origin(kind), typing.get_args(kind)
     if members := alternatives(kind):
-        return value if value is None and type(None) in members else checked(name, value, members[0])
+        if value is None and type(None) in members:
+            return None
+        first, *others = (member for member in members if member is not type(None))
+        try:
+            return checked(name, value, first)
+        except UserError:
+            for member in others:
+                with contextlib.suppress(UserError):
+                    return checked(name, value, member)
+            raise
     if origin is Annotated:
         value = checked(name, value, inner[0])
         if isinstance(inner[1], Range) and not inner[1].low <= value <= inner[1].high:
@@ -194,9 +226,15 @@ def checked(name: str, value: Any, kind: Any) -> Any:
             raise UserError(f"{flag(name)} must be one of {', '.join(map(str, inner))}, not {value!r}")
         return value
     if origin in (tuple, list):
-        return origin(checked(name, item, inner[0]) for item in (value if isinstance(value, tuple | list) else [value]))
+        items = value if isinstance(value, tuple | list) else [value]
+        kinds = inner if origin is tuple and inner[-1] is not ... else inner[:1] * len(items)
+        if len(kinds) != len(items):
+            raise UserError(f"{flag(name)} takes {len(kinds)} values, not {len(items)}")
+        return origin(checked(name, *pair) for pair in zip(items, kinds, strict=True))
     if kind in (int, float):
         number = isinstance(value, numbers.Real) and not isinstance(value, bool) and value == value
+        if number and isinstance(value, int) and abs(value) > sys.float_info.max:
+            raise UserError(f"{flag(name)} is too large to be a number")
         if not number or (kind is int and not float(value).is_integer()):
             raise UserError(f"{flag(name)} must be a {'whole ' if kind is int else ''}number, not {value!r}")
         return kind(value)

@@ -29,7 +29,7 @@ Seconds = Annotated[float, Range(1e-3, 1e6, "from 0.001 to 1,000,000 seconds")]
 class Options:
     """What --env-kwargs may set."""
 
-    games: Count = 1
+    games: Annotated[int, Range(1, 1024, "at least 1 and at most 1,024")] = 1
     speedup: Positive | None = None
     action_repeat: Count | None = None
     headless: bool = True
