@@ -64,7 +64,7 @@ class _Planner:
         self.given += [x for x in primitives if x.kind == "result" and x.operands[0].setting in self.direct]
         self.tiles = find_tiles(primitives, self.given)
         primitives = with_totals(primitives, self.tiles)
-        self.sizes = {count: self._tile_size(count) for count in {tiled.count for tiled in self.tiles.values()}}
+        self.sizes = {count: self._tile_size(count) for count in {tiled.batch for tiled in self.tiles.values()}}
         self.staging = Staging(primitives, roots, self.tiles, self._layout)
         self.stage_of = {x: n for n, stage in enumerate(self.staging.stages) for x in stage.members}
 
@@ -102,7 +102,7 @@ class _Planner:
         return graph.roots + [graph.add(kind, [x], x.shape, x.dtype, place) for x, (kind, place) in pairs if x.size]
 
     def _tile_size(self, count: int) -> int:
-        with_rows = [x for x, tiled in self.tiles.items() if tiled.count == count and tiled.rows]
+        with_rows = [x for x, tiled in self.tiles.items() if tiled.batch == count and tiled.rows]
         return tile_size(count, with_rows or self.given)
 
     def _keeps_rows_apart(self, steps: Sequence[Loops | TorchCall | EffectCall]) -> bool:
@@ -113,8 +113,8 @@ class _Planner:
         outputs = [x for x in self.stage_of if x.kind == "output"]
         tiled = [x for x in self.stage_of if x in self.tiles and x.kind not in ("output", "check")]
         return (
-            all(x.shape[0] == rows.count and need == rows for x in self.given for _, need in readers[x])
-            and all(x.shape[0] == rows.count and self.tiles[x].rows == rows for x in outputs)
+            all(x.shape[0] == rows.batch and need == rows for x in self.given for _, need in readers[x])
+            and all(x.shape[0] == rows.batch and self.tiles[x].rows == rows for x in outputs)
             and all(map(self.is_kept_in_tiles, tiled))
         )
 
@@ -146,10 +146,10 @@ class _Planner:
         place, size = Place(self._slot(), strides), x.size
         if self.is_in_parts(x):
             step = x.size + -x.size % 64  # no two threads write to one cache line
-            place, size = place._replace(strides=(1,), lane_step=step), step * self.lanes(self.tiles[x].count)
+            place, size = place._replace(strides=(1,), lane_step=step), step * self.lanes(self.tiles[x].batch)
         elif x.kind != "output" and self.is_kept_in_tiles(x) and (rows := self.tiles[x].rows):
-            step = scratch_strides(rows.in_tile(x.shape, self.sizes[rows.count]), 0)[1]
-            place, size = place._replace(tile_step=step), step * math.ceil(rows.count / self.sizes[rows.count])
+            step = scratch_strides(rows.in_tile(x.shape, self.sizes[rows.batch]), 0)[1]
+            place, size = place._replace(tile_step=step), step * math.ceil(rows.batch / self.sizes[rows.batch])
         if x.kind not in ("result", "output"):
             self.buffers[self.slots - 1] = size * itemsize
         return place
@@ -252,14 +252,14 @@ class _Kernel:
         if x.kind in ("reshape", "total"):
             return operands[0].reshape(rows.in_tile(x.shape, self.size) if rows else x.shape)
         if rows:
-            return in_tile(self.graph, x, Tiled(rows.count, rows, []), self.size, operands)
+            return in_tile(self.graph, x, Tiled(rows.batch, rows, []), self.size, operands)
         return self.graph.add(x.kind, operands, x.shape, x.dtype, x.setting)
 
     def _loaded(self, x: Primitive, rows: Rows | None) -> Primitive:
         planner = self.planner
         if planner.is_in_parts(x):
             place = planner.place(x)
-            lanes = (Place(place.slot, (1,), n * place.lane_step) for n in range(planner.lanes(planner.tiles[x].count)))
+            lanes = (Place(place.slot, (1,), n * place.lane_step) for n in range(planner.lanes(planner.tiles[x].batch)))
             parts = [self.graph.add("input", [], (x.size,), x.dtype, lane) for lane in lanes]
             return reduce(lambda a, b: a.map(combination(x), b), parts).reshape(x.shape)
         if rows and planner.is_kept_in_tiles(x):
@@ -283,16 +283,16 @@ class _Kernel:
             return shape, place
         axis, strides = rows.axis, place.strides
         step = strides[axis] * rows.inner
-        strides = (step, *strides[:axis], step * rows.count, *strides[axis:])
+        strides = (step, *strides[:axis], step * rows.batch, *strides[axis:])
         shape = (self.size, *shape[:axis], rows.outer(shape), *resized(shape, axis, rows.inner)[axis:])
-        return shape, place._replace(strides=strides, tile_step=step * self.planner.sizes[rows.count])
+        return shape, place._replace(strides=strides, tile_step=step * self.planner.sizes[rows.batch])
 
     def _store(self, kind: str, value: Primitive, shape: tuple[int, ...], place: Place, rows: Rows | None) -> None:
         shape, place = self._sliced(shape, place, rows)
         self.graph.roots.append(self.graph.add(kind, [value.reshape(shape)], shape, value.dtype, place))
 
     def _store_part(self, x: Primitive, part: Primitive) -> None:
-        count, place, part = self.planner.tiles[x].count, self.planner.place(x), part.reshape([x.size])
+        count, place, part = self.planner.tiles[x].batch, self.planner.place(x), part.reshape([x.size])
         if count > self.planner.lanes(count) * self.planner.sizes[count]:
             tile = self.graph.add("input", [], (), "int32", Place(None, (), tile_step=1))
             earlier = self.graph.add("input", [], part.shape, x.dtype, place)

@@ -226,19 +226,14 @@ RULES.update(
 
 # Making and copying
 
-_COPIES = "clone _to_copy convert_element_type alias detach lift_fresh_copy expand".split()
 _ZEROS = "zeros zeros_like new_zeros zero _efficientzerotensor".split()
 _EMPTIES = "empty empty_like empty_strided new_empty new_empty_strided".split()
 
-rule(*_COPIES)(lambda out, x, *_, **__: out.filled(x))
+rule("clone", "_to_copy", "lift_fresh_copy", "expand")(lambda out, x, *_, **__: out.filled(x))
 rule(*_ZEROS, *_EMPTIES)(lambda out, *_, **__: out.filled(0))
-rule("copy")(lambda out, _, source, non_blocking=False: out.filled(_without_leading_ones(source, out)))
+rule("copy")(lambda out, _, source, non_blocking=False: out.filled(source))
 rule("ones", "ones_like", "new_ones")(lambda out, *_, **__: out.filled(1))
 rule("full", "full_like", "new_full", "scalar_tensor", "fill")(lambda out, *args, **_: out.filled(args[-1]))
-
-
-def _without_leading_ones(x: Any, out: Out) -> Any:
-    return x.reshape(x.shape[x.ndim - len(out.shape) :]) if isinstance(x, Primitive) and x.ndim > len(out.shape) else x
 
 
 def _table(make: Callable, out: Out, *args: Any, **_: Any) -> Primitive:

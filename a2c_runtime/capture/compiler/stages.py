@@ -93,7 +93,7 @@ class Staging:
         return list(dict.fromkeys(source for read in wanted for source in self._reads[read]))
 
     def _kind(self, x: Primitive) -> int:
-        return TORCH if x.kind in ("torch", "result") else self.tiles[x].count if x in self.tiles else WHOLE
+        return TORCH if x.kind in ("torch", "result") else self.tiles[x].batch if x in self.tiles else WHOLE
 
     def _schedule(self, sources: dict[Primitive, list[Read]]) -> list[Stage]:
         """From the end, as `sources` is. Tiles are chosen last, so that as few tiled stages as possible come of it."""

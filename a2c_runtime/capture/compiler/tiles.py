@@ -19,25 +19,25 @@ LARGEST_SCATTERED_PART = 1 << 16
 
 
 class Rows(NamedTuple):
-    """Where a tensor has the batch: its `axis` has outer * count * inner elements, in that order."""
+    """Where a tensor has the batch: its `axis` has outer * batch * inner elements, in that order."""
 
-    count: int
+    batch: int
     axis: int
     inner: int = 1
 
     def outer(self, shape: Shape) -> int:
-        return shape[self.axis] // (self.count * self.inner)
+        return shape[self.axis] // (self.batch * self.inner)
 
     def in_tile(self, shape: Shape, size: int) -> Shape:
         """In a tile, the rows are an axis of their own, which comes first."""
-        return (size, *resized(shape, self.axis, shape[self.axis] // self.count))
+        return (size, *resized(shape, self.axis, shape[self.axis] // self.batch))
 
 
 Needs = list[Rows | None]  # for each operand: the rows of it that a tile needs, or None for all of it
 
 
 class Tiled(NamedTuple):
-    count: int
+    batch: int
     rows: Rows | None  # of the result; None if it is reduced over them
     needs: Needs
 
@@ -74,8 +74,8 @@ def _reshaped(rows: Rows, before: Shape, after: Shape) -> Rows | None:
     following = rows.inner * math.prod(before[rows.axis + 1 :])
     for axis, size in enumerate(after):
         inner, rest = divmod(following, math.prod(after[axis + 1 :]))
-        if inner and not rest and size % (rows.count * inner) == 0:
-            return Rows(rows.count, axis, inner)
+        if inner and not rest and size % (rows.batch * inner) == 0:
+            return Rows(rows.batch, axis, inner)
     return None
 
 
@@ -88,19 +88,19 @@ def _ways(x: Primitive, position: int, rows: Rows) -> Iterator[Tiled]:
     """How `x` could be tiled, given the rows of one operand."""
     found = _reshaped(rows, x.operands[0].shape, x.shape) if x.kind == "reshape" else None
     for own in [found] if found else [rows._replace(axis=axis) for axis in range(x.ndim)]:
-        has_room = x.shape[own.axis] % (own.count * own.inner) == 0
+        has_room = x.shape[own.axis] % (own.batch * own.inner) == 0
         if has_room and (needs := needs_for(x, own)) and needs[position] == rows:
-            yield Tiled(rows.count, own, needs)
+            yield Tiled(rows.batch, own, needs)
     if x.kind == "reduce" and rows.axis in x.setting[1]:
-        yield Tiled(rows.count, None, [rows])
+        yield Tiled(rows.batch, None, [rows])
     if x.kind == "product" and [y.ndim for y in x.operands] == [2, 2] and rows.axis == 1 - position:
-        yield Tiled(rows.count, None, [rows._replace(axis=1), rows._replace(axis=0)])
+        yield Tiled(rows.batch, None, [rows._replace(axis=1), rows._replace(axis=0)])
     if x.kind == "scatter" and position and x.setting == (rows.axis, "add") and x.size <= LARGEST_SCATTERED_PART:
         base = x.operands[0]
         while base.kind in VIEWS:
             base = base.operands[0]
         if base.kind == "literal" and base.setting == 0:
-            yield Tiled(rows.count, None, [None, rows, rows])
+            yield Tiled(rows.batch, None, [None, rows, rows])
 
 
 def work(x: Primitive) -> int:
@@ -114,8 +114,8 @@ def find_tiles(primitives: Sequence[Primitive], arguments: Sequence[Primitive]) 
     seeds = {x: Rows(x.shape[0], 0) for x in arguments if x.ndim and x.shape[0] >= 2 * SMALLEST_TILE}
     totals = Counter[int]()
     for x, tiled in _forward(primitives, seeds).items():
-        totals[tiled.count] += work(x)
-    worthwhile = {x: rows for x, rows in seeds.items() if totals[rows.count] >= LEAST_WORK_A_ROW * rows.count}
+        totals[tiled.batch] += work(x)
+    worthwhile = {x: rows for x, rows in seeds.items() if totals[rows.batch] >= LEAST_WORK_A_ROW * rows.batch}
     tiles = _forward(primitives, worthwhile)
     _pull_in(primitives, tiles)
     return tiles
@@ -153,7 +153,7 @@ def _pull_in(primitives: Sequence[Primitive], tiles: dict[Primitive, Tiled]) -> 
     wanted: defaultdict[Primitive, set[Rows | None]] = defaultdict(set)
     for x in reversed(primitives):
         if x not in tiles and len(wanted[x]) == 1 and (rows := next(iter(wanted[x]))) and (needs := needs_for(x, rows)):
-            tiles[x] = Tiled(rows.count, rows, needs)
+            tiles[x] = Tiled(rows.batch, rows, needs)
         for operand, need in zip(x.operands, tiles[x].needs if x in tiles else [None] * len(x.operands), strict=True):
             wanted[operand].add(need)
 
