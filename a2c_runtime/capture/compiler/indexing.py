@@ -127,7 +127,7 @@ RULES.update(
 def _box(size: int, shape: Sequence[int], strides: Sequence[int], offset: int) -> tuple[list, dict, list] | None:
     """A shape for `size` elements, in which the view is a slice of each axis; those slices; the view's axes there."""
     order = sorted((axis for axis in range(len(shape)) if shape[axis] > 1), key=lambda axis: -strides[axis])
-    extents, picks = [], {}
+    extents, picks = list[int](), dict[int, range]()
     for count, stride in [*((shape[axis], strides[axis]) for axis in order), (1, 1)]:
         if not stride or size % stride or offset // stride + count > size // stride:
             return None
