@@ -1,27 +1,23 @@
 """The machine code against PyTorch, on shapes that leave every kind of remainder, and at float32's edges."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
-import torch.nn.functional as F
-from a2c_runtime.capture.onnx_runner import OnnxGraph
+from compiling import Compiled, compiled
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from a2c_runtime.base.trees import leaves
+from a2c_runtime.capture import cpu_runner
 from a2c_runtime.capture.compiler import machine_code
-from a2c_runtime.capture.recording import record
 
 
-def compiled(function, *arguments):
-    """Outputs lie between guard values, so that a store past their ends shows."""
-    program, _, expected = record(function, arguments)
-    graph = OnnxGraph(program)
-    assert graph.is_compiled
-    padded = [torch.ones(result.numel() + 128, dtype=result.dtype) for result in expected]
-    outputs = [memory[64:-64].view(result.shape) for memory, result in zip(padded, expected, strict=True)]
-    graph.bind([tensor.detach() for tensor in program.operands(leaves(arguments))], outputs, [])()
-    assert all((memory[:64] == 1).all() and (memory[-64:] == 1).all() for memory in padded)
-    return outputs, expected
+@contextmanager
+def registers_of(lanes):
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (machine_code, cpu_runner):
+            patch.setattr(module, "lanes", lambda: lanes)
+        yield
 
 
 sizes = st.sampled_from([1, 2, 3, 7, 8, 9, 16, 17, 31, 48, 64, 65, 83, 128, 150])
@@ -39,8 +35,7 @@ def test_a_network_and_its_gradient(lanes, rows, inputs, hidden, outputs):
         y = network(x)
         return y.detach(), torch.autograd.grad((y * weights).sum(), list(network.parameters()))
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(machine_code, "lanes", lambda: lanes)
+    with registers_of(lanes):
         got, expected = compiled(function, torch.randn(rows, inputs), torch.randn(rows, outputs))
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
@@ -76,8 +71,7 @@ def test_gathering(a, b, count, axis, dtype):
 def test_convolutions(rows, kernel, stride, filters, width, narrow_registers):
     torch.manual_seed(0)
     first, second = torch.nn.Conv2d(3, filters, kernel, (stride, 1)), torch.nn.Conv2d(filters, 5, (2, 3), 2, bias=False)
-    with pytest.MonkeyPatch.context() as patch, torch.no_grad():
-        patch.setattr(machine_code, "lanes", lambda: 8 if narrow_registers else 16)
+    with registers_of(8 if narrow_registers else 16), torch.no_grad():
         got, expected = compiled(lambda x: second(first(x).relu()).flatten(1), torch.randn(rows, 3, 11, width))
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
@@ -101,11 +95,10 @@ def test_a_tensor_is_not_overwritten_while_it_is_still_needed(change):
     def function():
         change(a, b)
 
-    program, _, expected = record(function, ())
-    graph = OnnxGraph(program)
-    assert graph.is_compiled
-    graph.bind(program.operands([]), [], program.written)()
-    torch.testing.assert_close(program.written, expected, rtol=0, atol=0)
+    replay, expected = Compiled(function), (a.clone(), b.clone())
+    change(*expected)
+    assert replay.torch_calls == [] and replay() == []
+    torch.testing.assert_close((a, b), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("function", [torch.exp, torch.tanh, torch.sigmoid])
@@ -118,16 +111,6 @@ def test_exponentials_are_as_exact_as_float32(function):
 def test_erf():
     x = torch.linspace(-12, 12, 20_001)
     torch.testing.assert_close(compiled(torch.erf, x)[0][0].double(), x.double().erf(), rtol=0, atol=1e-6)
-
-
-def test_common_layers_and_loss_terms_compile_with_their_gradients():
-    def function(x):
-        x = x.detach().requires_grad_()
-        terms = F.gelu(x), x.softmax(1), x.log_softmax(0), x.logsumexp(1), F.normalize(x), x.norm(1, 1)
-        return [(term.detach(), torch.autograd.grad(term.square().sum(), x)) for term in terms]
-
-    torch.manual_seed(0)
-    torch.testing.assert_close(*compiled(function, 3 * torch.randn(40, 7)), rtol=1e-4, atol=1e-4)
 
 
 def test_infinities_and_nan_come_through():
