@@ -14,6 +14,7 @@ check: .venv/requirements-dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 .venv/%.installed: %.txt requirements.txt pyproject.toml | .venv
 	$(BIN)/python -m pip install --quiet --requirement $<

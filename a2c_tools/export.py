@@ -10,15 +10,15 @@ from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 
-import onnxruntime
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from a2c_runtime.base.files import write_atomically
 from a2c_runtime.errors import UserError, require
 from a2c_runtime.policy.policy import Policy
 from a2c_tools.export_check import check, example_inputs
-from a2c_tools.export_graphs import FORMATS, Graph
+from a2c_tools.export_signatures import FORMATS, Signature
 from a2c_tools.script import SCRIPT_HELP, load_trained
 
 OPSET, IR_VERSION = 18, 8  # what ONNX Runtime 1.15, which the Godot plugin ships, can load
@@ -35,14 +35,16 @@ def export(
         raise UserError(f"--output must end in .onnx, and {path} does not")
     if not path.parent.is_dir():
         raise UserError(f"cannot write {path}: create the folder {path.parent} first")
+    for package in ("onnx", "onnxscript", "onnxruntime"):
+        require(package, "export")
     action_mask = action_mask or (policy.was_masked and format == "onnx")  # or it could choose forbidden actions
-    graph = FORMATS[format](policy.agent, value, action_mask).eval()
-    [(name, uses)] = Counter([*(port.name for port in graph.inputs), *graph.outputs]).most_common(1)
+    signature = FORMATS[format](policy.agent, value, action_mask).eval()
+    [(name, uses)] = Counter([*(port.name for port in signature.inputs), *signature.outputs]).most_common(1)
     if uses > 1:
         raise UserError(f"two of the model's inputs and outputs would be named {name!r}: rename that key in the env")
-    inputs = example_inputs(graph)
-    model = _translate(graph, inputs)
-    check(model, graph, inputs)
+    inputs = example_inputs(signature)
+    model = _translate(signature, inputs)
+    check(model, signature, inputs)
     try:
         write_atomically(path, model)
     except OSError as error:
@@ -50,20 +52,19 @@ def export(
     return path
 
 
-def _translate(graph: Graph, inputs: list[Tensor]) -> bytes:
-    require("onnxscript", "export")
+def _translate(signature: Signature, inputs: list[Tensor]) -> bytes:
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 
     batch = torch.export.Dim("batch")
     try:
-        with _quietly():
+        with _quietly(), _without_validation():
             # Not through torch.onnx.export alone, which would fall back to a fixed batch size without a word.
             examples = tuple(rows[:3].clone() for rows in inputs)
-            traced = torch.export.export(graph, examples, dynamic_shapes=(tuple({0: batch} for _ in examples),))
+            traced = torch.export.export(signature, examples, dynamic_shapes=(tuple({0: batch} for _ in examples),))
             program = torch.onnx.export(
                 traced,
-                input_names=[port.name for port in graph.inputs],
-                output_names=graph.outputs,
+                input_names=[port.name for port in signature.inputs],
+                output_names=signature.outputs,
                 dynamic_shapes=[{0: "batch"} for _ in examples],
                 opset_version=OPSET,
                 verbose=False,
@@ -95,6 +96,17 @@ def _quietly() -> Iterator[None]:
         logging.disable(previous)
 
 
+@contextlib.contextmanager
+def _without_validation() -> Iterator[None]:
+    """torch.distributions check their arguments by branching on values, which an ONNX file cannot do."""
+    previous = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(previous)
+
+
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser("a2c-tools export", description=__doc__)
     add = parser.add_argument
@@ -109,7 +121,7 @@ def main(argv: list[str]) -> None:
     output = options.output or (run if run.is_dir() else run.parent) / "policy.onnx"
     path = export(policy, output, options.format, options.value, options.action_mask)
     print(f"wrote {path}, {math.ceil(path.stat().st_size / 1000):,} kB, checked against the PyTorch policy")
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    session = require("onnxruntime", "export").InferenceSession(path, providers=["CPUExecutionProvider"])
     for role, ports in (("input ", session.get_inputs()), ("output", session.get_outputs())):
         for port in ports:
             print(f"  {role}  {port.name}: {port.type} [{', '.join(map(str, port.shape))}]")

@@ -4,52 +4,54 @@ import math
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 from gymnasium import spaces
 from torch import Tensor
 
 from a2c_runtime.agent.actions import WIDEST_RESCALED_BOX
-from a2c_runtime.errors import UserError
+from a2c_runtime.errors import UserError, require
 from a2c_runtime.spaces import choices
-from a2c_tools.export_graphs import Graph
+from a2c_tools.export_signatures import Signature
 
 ROWS, FEWEST_ROWS, MOST_ELEMENTS = 1000, 8, 2**23  # large images get fewer rows
 TOLERANCE = 1e-3  # of an output's range
 ROUNDED_SHARE = 0.005  # of integers may differ, since a near tie can fall either way
 
 
-def example_inputs(graph: Graph) -> list[Tensor]:
+def example_inputs(signature: Signature) -> list[Tensor]:
     """A batch for each input, spread as the observations were in training where the normaliser knows that."""
-    observations, generator = graph.agent.observations, np.random.default_rng(0)
-    rows = int(np.clip(MOST_ELEMENTS // sum(math.prod(port.shape) for port in graph.inputs), FEWEST_ROWS, ROWS))
-    batches = [_anywhere_in(part.space, rows, generator) for part in graph.parts]
+    observations, generator = signature.agent.observations, np.random.default_rng(0)
+    rows = int(np.clip(MOST_ELEMENTS // sum(math.prod(port.shape) for port in signature.inputs), FEWEST_ROWS, ROWS))
+    batches = [_anywhere_in(part.space, rows, generator) for part in signature.parts]
     if (seen := observations.standardiser) and seen.count:
         usual = generator.normal(seen.mean.numpy(), seen.variance.sqrt().numpy(), (rows, len(seen.mean)))
         ends = np.cumsum([batches[n].shape[1] for n in observations.boxes])
         for n, columns in zip(observations.boxes, np.split(usual, ends[:-1], 1), strict=True):
-            if graph.parts[n].space.dtype.kind == "f":
+            if signature.parts[n].space.dtype.kind == "f":
                 batches[n] = columns
-    batches += [generator.random((rows, *port.shape)) < 0.7 for port in graph.inputs[len(batches) :]]
+    batches += [generator.random((rows, *port.shape)) < 0.7 for port in signature.inputs[len(batches) :]]
     return [
         torch.from_numpy(batch).reshape(rows, *port.shape).to(port.dtype)
-        for batch, port in zip(batches, graph.inputs, strict=True)
+        for batch, port in zip(batches, signature.inputs, strict=True)
     ]
 
 
-def check(model: bytes, graph: Graph, inputs: list[Tensor]) -> None:
+def check(model: bytes, signature: Signature, inputs: list[Tensor]) -> None:
+    onnxruntime = require("onnxruntime", "export")
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors are raised too
     for rows in (slice(None), slice(1)):
-        feed = {port.name: batch[rows].numpy() for port, batch in zip(graph.inputs, inputs, strict=True)}
+        feed = {port.name: batch[rows].numpy() for port, batch in zip(signature.inputs, inputs, strict=True)}
         try:
-            results = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]).run(graph.outputs, feed)
+            results = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]).run(
+                signature.outputs, feed
+            )
         except Exception as error:  # ONNX Runtime's errors have no narrower base
             reason = " ".join(str(error).split())
             raise UserError(f"ONNX Runtime cannot run this network, so nothing was written: {reason}") from error
         with torch.no_grad():
-            wanted = graph(*(batch[rows] for batch in inputs))
-        for name, got, expected in zip(graph.outputs, results, wanted, strict=True):
+            wanted = signature(*(batch[rows] for batch in inputs))
+        for name, got, expected in zip(signature.outputs, results, wanted, strict=True):
             if not _agree(got, expected.numpy()):
                 raise UserError(
                     f"the ONNX model's {name!r} differs from the PyTorch policy's, so nothing was written: the network "

@@ -13,6 +13,7 @@ from training import metric, train
 from a2c_runtime.agent.normalisers import ReturnScale, Standardiser
 from a2c_runtime.envs.episodes import Episodes
 from a2c_runtime.errors import UserError
+from a2c_runtime.run.ranks import Ranks
 
 ENDS_THERE = [1.75, 1.5, 1.0]  # with gamma 0.5
 GOES_ON = [2.0, 2.0, 2.0]
@@ -141,23 +142,24 @@ def test_returns_lengths_and_their_scale_match_a_step_by_step_count(seed, steps,
     rng = np.random.default_rng(seed)
     rewards, ended = rng.integers(-3, 9, (5 * steps, envs)).astype(np.float32), rng.random((5 * steps, envs)) < 0.3
     valid, finished, running, squares = np.ones_like(ended), [], np.zeros((3, envs)), []
+    earned = np.zeros_like(rewards) + 99  # which a reset step must not count
     for t, env in np.ndindex(rewards.shape):
         if t and ended[t - 1, env]:
             valid[t, env] = ended[t, env] = False
             continue
         running[:, env] = running[:, env] * [1, 1, 0.9] + [rewards[t, env], 1, rewards[t, env]]
+        earned[t, env] = running[2, env]
         squares.append(running[2, env] ** 2)
         if ended[t, env]:
             finished.append(running[:2, env].copy())
             running[:, env] = 0
 
-    episodes, scale = Episodes(envs), ReturnScale(envs)
-    for part in zip(*(np.split(array, 5) for array in (rewards, ended, valid)), strict=True):
+    episodes, scale = Episodes(envs), ReturnScale()
+    for *part, so_far in zip(*(np.split(array, 5) for array in (rewards, ended, valid, earned)), strict=True):
         episodes.add(*part)
         if rng.random() < 0.5:
             episodes.mean_100()
-        reward, end, weight = map(torch.from_numpy, part)
-        scale.update(scale.measure(reward, end, weight.float(), 0.9), weight.sum())
+        scale.update(torch.from_numpy(so_far), torch.from_numpy(part[2]), Ranks().add_up)
     means = episodes.take_means()
     assert list(episodes.recent) == [total for total, _ in finished]
     assert means.get("charts/episodic_length") == (np.mean(finished, 0)[1] if finished else None)
@@ -170,7 +172,7 @@ def test_the_standardiser_skips_resets_and_copes_with_a_large_offset():
     rows[valid == 0] = 1e9
     standardiser = Standardiser(2)
     for batch, weights in zip(rows, valid, strict=True):
-        standardiser.update(standardiser.measure(batch, weights), weights.sum())
+        standardiser.update(batch, weights.bool(), Ranks().add_up)
     kept = rows[valid == 1].double()
     torch.testing.assert_close(standardiser.mean, kept.mean(0))
     torch.testing.assert_close(standardiser.variance, kept.var(0, correction=0), rtol=1e-4, atol=0)

@@ -7,8 +7,8 @@ from tiny_envs import Corridor
 from training import train, weights
 
 import a2c_vec
-from a2c_runtime.agent.observations import Stored
 from a2c_runtime.envs import EnvConfig
+from a2c_runtime.envs.buffers import Stored
 from a2c_runtime.errors import UserError
 from a2c_runtime.policy.evaluation import evaluate
 from a2c_runtime.store.checkpoint import read_checkpoint
@@ -25,7 +25,7 @@ def test_a_loaded_policy_gives_the_trained_agents_actions_on_raw_observations(en
     assert np.array_equal(actions, [result.policy.act(obs) for obs in observations])
     with torch.no_grad():
         policy, values = agent(Stored((torch.from_numpy(observations),)))
-    np.testing.assert_allclose(actions, agent.actions.to_env(policy.mode())[0], atol=1e-5)
+    np.testing.assert_allclose(actions, agent.actions.to_env(policy.mode)[0], atol=1e-5)
     np.testing.assert_allclose(loaded.value_batch(observations), values * agent.return_scale.scale, rtol=1e-5)
 
 
@@ -53,7 +53,8 @@ def test_short_episodes_are_not_favoured_and_long_ones_are_cut():
 def test_evaluation_during_training_changes_nothing_and_keeps_the_best_even_across_a_resume():
     def ruin(run):
         if run.step > 4500:
-            run.optimizer.weights.zero_()
+            for parameter in run.agent.parameters():
+                parameter.detach().zero_()
 
     settings = {"total_timesteps": 6000, "callback": ruin, "anneal_lr": False}
     result = train(eval_every=1000, eval_episodes=3, eval_max_steps=100, run_dir="run", **settings)

@@ -9,6 +9,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from commands import launch, output_of
 from gymnasium import spaces
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from gymnasium.vector.utils import concatenate, create_empty_array
@@ -17,6 +18,7 @@ from torch import nn
 import a2c_vec
 from a2c_runtime.errors import UserError
 from a2c_runtime.policy.policy import Policy
+from a2c_runtime.run.ranks import Ranks
 from a2c_runtime.spaces import parts_of
 from a2c_tools.export import export, main
 
@@ -61,7 +63,7 @@ def make_policy(observation_space, action_space, network=a2c_vec.Network, algo="
     policy = Policy(a2c_vec.Agent(observation_space, action_space, args, network), args)
     agent, obs = policy.agent, samples(observation_space)
     stored = a2c_vec.Stored(tuple(torch.as_tensor(part.pick(obs)) for part in agent.observations.parts))
-    agent.observations.update(agent.observations.measure(stored, torch.ones(COUNT)), torch.tensor(COUNT))
+    agent.observations.update(stored, torch.ones(COUNT, dtype=torch.bool), Ranks().add_up)
     agent.return_scale.scale.fill_(7.0)
     if network is a2c_vec.Network:
         outputs, last = agent.network(agent.observations(stored))[0], agent.network.actor[-1]
@@ -206,3 +208,15 @@ def test_the_command_exports_a_run(capsys):
     got = run("run/policy.onnx", {"obs": obs})
     assert list(got) == ["action"] and (got["action"] == policy.act_batch(obs, {})).all()
     assert "obs: tensor(float) [batch, 4]" in capsys.readouterr().out
+
+
+def test_training_needs_no_onnx_and_export_says_how_to_get_it():
+    code = """
+import sys
+sys.modules.update(dict.fromkeys(["onnx", "onnx_ir", "onnxscript", "onnxruntime"]))
+from commands import refusal, tool
+from training import train
+train(run_dir="run", total_timesteps=300, eval_episodes=1)
+print(refusal(tool, "export", "run"))
+"""
+    assert 'onnx is not installed: run pip install ".[export]"' in output_of(launch("-c", code))

@@ -1,6 +1,7 @@
 """Given the same weights and batch, we take the steps that Stable-Baselines3 and torch.optim take."""
 
 import copy
+import dataclasses
 
 import gymnasium as gym
 import numpy as np
@@ -9,12 +10,13 @@ import torch
 from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
+from torch.nn.utils import parameters_to_vector as flatten
 
 import a2c_vec
-from a2c_runtime.agent.normalisers import weighted_sums
-from a2c_runtime.agent.observations import Stored
+from a2c_runtime.base.trees import map_leaves
 from a2c_runtime.capture import Capturer
-from a2c_runtime.optimizer import Optimizer, flatten
+from a2c_runtime.envs.buffers import Stored
+from a2c_runtime.run.ranks import Ranks
 
 
 def pairs(agent, policy):
@@ -24,11 +26,31 @@ def pairs(agent, policy):
     return dict(zip(ours, [*theirs, *([policy.log_std] if agent.actions.log_stds else [])], strict=True))
 
 
+def as_steps(obs, actions, valid):
+    return a2c_vec.Step(Stored((obs,)), actions, None, None, None, valid, None, None)
+
+
+def learn(agent, args, optimizer, runner):
+    """The script's `learn`, as a function of a flat batch and the run's step count."""
+    done = torch.zeros((), dtype=torch.float64)
+    captured = Capturer(runner, say=pytest.fail)(a2c_vec.learn, agent, args, optimizer, Ranks(), done)
+
+    def step(batch, steps=0):
+        done.fill_(steps)
+        return captured(map_leaves(lambda tensor: tensor[None], batch), None)
+
+    return step
+
+
 def our_gradient(agent, args, batch, runner):
-    capture = Capturer(runner, say=pytest.fail)
-    optimizer = Optimizer(agent, "adam", lambda name: 0.0)
-    totals = capture(a2c_vec.gradient, agent, args, optimizer, tiles="sum")(batch)
-    return totals.gradient / totals.steps, {k: float(v / totals.steps) for k, v in totals.terms.items()}
+    """Read from Adam's first moment, after a call that is recorded and one that is replayed."""
+    args = dataclasses.replace(args, optimizer="adam", learning_rate=0.0, max_grad_norm=1e9)
+    optimizer = a2c_vec.Optimizer(agent)
+    step = learn(agent, args, optimizer, runner)
+    step(batch)
+    optimizer.mean.zero_()
+    terms = step(batch)
+    return 10 * optimizer.mean, {name.removeprefix("losses/"): float(value) for name, value in terms.items()}
 
 
 @pytest.mark.parametrize("runner", ["eager", "onnx"])
@@ -54,15 +76,10 @@ def test_the_gradient_matches_stable_baselines3(algo, env_id, runner):
     matching = pairs(agent, model.policy)
     for ours, theirs in matching.items():
         ours.detach().copy_(theirs.detach())
-    valid = torch.ones(600)
-    sums = a2c_vec.Sums(valid.sum(), weighted_sums(data.advantages[:, None], valid), None, None)
-    old_log_probs = data.old_log_prob if algo == "ppo" else None
-    targets = a2c_vec.Targets(
-        a2c_vec.standardise(data.advantages, sums), data.returns, data.old_values, old_log_probs, valid
-    )
-    gradient, terms = our_gradient(
-        agent, args, a2c_vec.Batch(Stored((data.observations,)), data.actions, targets), runner
-    )
+    valid = torch.ones(600, dtype=torch.bool)
+    advantages = a2c_vec.standardise(data.advantages, valid, Ranks())
+    targets = a2c_vec.Targets(advantages, data.returns, data.old_values, data.old_log_prob if algo == "ppo" else None)
+    gradient, terms = our_gradient(agent, args, (as_steps(data.observations, data.actions, valid), targets), runner)
 
     expected = flatten([matching[parameter].grad for parameter in agent.parameters()])
     torch.testing.assert_close(gradient, expected, rtol=1e-3, atol=2e-5)
@@ -74,10 +91,15 @@ def test_the_gradient_matches_stable_baselines3(algo, env_id, runner):
 
 
 def random_batch(rows, valid=None):
-    obs, actions = Stored((torch.randn(rows, 4),)), torch.randint(2, (rows, 1)).float()
-    return a2c_vec.Batch(
-        obs, actions, a2c_vec.Targets(*torch.randn(3, rows), None, torch.ones(rows) if valid is None else valid)
-    )
+    valid = torch.ones(rows, dtype=torch.bool) if valid is None else valid
+    steps = as_steps(torch.randn(rows, 4), torch.randint(2, (rows, 1)).float(), valid)
+    return steps, a2c_vec.Targets(*(torch.randn(rows) for _ in range(3)), None)
+
+
+@torch.no_grad()
+def assess(agent, steps):
+    policy, values = agent(steps.obs)
+    return values, policy.log_prob(steps.action)
 
 
 def cartpole_agent(args):
@@ -88,8 +110,8 @@ def cartpole_agent(args):
 def test_ppo_on_its_first_step_gives_the_a2c_gradient():
     a2c, ppo = a2c_vec.Args(algo="a2c"), a2c_vec.Args(algo="ppo")
     agent, batch = cartpole_agent(a2c), random_batch(100)
-    values, log_probs = a2c_vec.assess(agent, ppo, batch.obs, batch.actions)
-    on_policy = batch._replace(targets=batch.targets._replace(values=values, log_probs=log_probs))
+    values, log_probs = assess(agent, batch[0])
+    on_policy = batch[0], batch[1]._replace(values=values, log_probs=log_probs)
     torch.testing.assert_close(
         our_gradient(agent, ppo, on_policy, "onnx")[0], our_gradient(agent, a2c, batch, "onnx")[0]
     )
@@ -97,38 +119,40 @@ def test_ppo_on_its_first_step_gives_the_a2c_gradient():
 
 def test_resets_add_nothing_to_the_gradient():
     args = a2c_vec.Args(ent_coef=0.1)
-    agent, batch = cartpole_agent(args), random_batch(100, (torch.arange(100) % 3 > 0).float())
-    without = a2c_vec.select(batch, batch.targets.valid.nonzero()[:, 0])
-    torch.testing.assert_close(our_gradient(agent, args, batch, "eager"), our_gradient(agent, args, without, "eager"))
+    agent, batch = cartpole_agent(args), random_batch(100, torch.arange(100) % 3 > 0)
+    without = map_leaves(lambda tensor: tensor[batch[0].valid], batch)
+    (gradient, terms), expected = (our_gradient(agent, args, rows, "eager") for rows in (batch, without))
+    torch.testing.assert_close(gradient, expected[0])
+    assert terms == pytest.approx(expected[1], rel=1e-5)
 
 
 def test_value_clipping_stops_the_critic_at_the_clip():
     args = a2c_vec.Args(algo="ppo", clip_vloss=True, clip_coef=0.2)
     agent, batch = cartpole_agent(args), random_batch(2)
-    values, log_probs = a2c_vec.assess(agent, args, batch.obs, batch.actions)
-    targets = batch.targets._replace(values=values - torch.tensor([0.1, 0.5]), returns=values + 1, log_probs=log_probs)
-    assert a2c_vec.loss(agent, args, batch._replace(targets=targets))[1]["value_loss"].tolist() == pytest.approx(
-        [1, 1.3**2]
-    )
+    values, log_probs = assess(agent, batch[0])
+    targets = batch[1]._replace(values=values - torch.tensor([0.1, 0.5]), returns=values + 1, log_probs=log_probs)
+    assert a2c_vec.loss(agent, args, batch[0], targets)[1]["value_loss"].tolist() == pytest.approx([1, 1.3**2])
 
 
 @pytest.mark.parametrize("runner", ["eager", "onnx"])
 @pytest.mark.parametrize("kind", ["adam", "rmsprop"])
-def test_clipping_annealing_and_optimizer_steps_match_torch(kind, runner):
+def test_clipping_annealing_and_optimizer_steps_match_torch(kind, runner, monkeypatch):
     args = a2c_vec.Args(total_timesteps=40, learning_rate=0.01, max_grad_norm=0.5, anneal_lr=True)
+    args.optimizer, args.critic_learning_rate = kind, 0.03
     agent = cartpole_agent(args)
     twin = copy.deepcopy(agent)
-    ours = Optimizer(agent, kind, lambda name: 0.03 if "critic" in name else 0.01)
+    gradient = torch.zeros(len(flatten(agent.parameters())))
+    monkeypatch.setattr(a2c_vec, "loss", lambda agent, *_: (flatten(agent.parameters()) @ gradient, {}))
     groups = [{"params": twin.network.actor.parameters()}, {"params": twin.network.critic.parameters(), "lr": 0.03}]
     theirs = {"adam": torch.optim.Adam, "rmsprop": torch.optim.RMSprop}[kind](groups, lr=0.01, eps=1e-5)
     schedule = torch.optim.lr_scheduler.LambdaLR(theirs, lambda done: 1 - done / 40)
-    step = Capturer(runner, say=pytest.fail)(a2c_vec.step, args, ours)
+    step, batch = learn(agent, args, a2c_vec.Optimizer(agent), runner), random_batch(2)
     for done, size in enumerate(np.geomspace(1e-5, 1, 30)):
         for parameter in twin.parameters():
             parameter.grad = size * torch.randn_like(parameter)
-        norm, rate = step(
-            7 * flatten([p.grad for p in twin.parameters()]), torch.tensor(7.0), torch.tensor(float(done))
-        )
+        gradient.copy_(flatten([p.grad for p in twin.parameters()]))
+        metrics = step(batch, done)
+        norm, rate = metrics["losses/grad_norm"], metrics["charts/learning_rate"]
         assert float(norm) == pytest.approx(float(torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.5)), rel=1e-4)
         assert float(rate) == pytest.approx(schedule.get_last_lr()[0])
         theirs.step()

@@ -28,6 +28,7 @@ JOINED = """
 import json, os, sys
 import gymnasium as gym, numpy as np, torch
 import a2c_vec
+from a2c_runtime.agent.actions import Joint
 
 class Script(gym.Env):
     observation_space, action_space = gym.spaces.Box(-99, 99, (3,)), gym.spaces.Discrete(2)
@@ -38,7 +39,7 @@ class Script(gym.Env):
     def step(self, action):
         return self.reset()[0], self.rng.normal(self.index), *(self.rng.random(2) < 0.05 * self.index), {}
 
-a2c_vec.Distribution.sample = lambda self, noise: 0 * noise[:, :1]
+Joint.sample = lambda self: 0 * self.mode
 rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 indices = range(6 * rank // size, 6 * (rank + 1) // size)
 envs = gym.vector.SyncVectorEnv([lambda index=index: Script(index) for index in indices])

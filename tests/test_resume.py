@@ -49,7 +49,6 @@ class Ramp(Corridor):
 
 @pytest.mark.parametrize("settings", [{}, {"algo": "ppo", "update_epochs": 2, "num_minibatches": 2}])
 def test_where_the_env_has_no_state_to_lose_a_resumed_run_is_the_unbroken_one(settings):
-    # Smaller rollouts share one draw of noise, and a resumed run does without what was left of it.
     settings = settings | {"num_envs": 128, "num_steps": 64, "total_timesteps": 24_000, "log_every": 10_000}
     whole = train(Ramp, **settings)
     train(Ramp, lambda run: run.update == 2, run_dir="broken", **settings)
@@ -191,13 +190,14 @@ def test_a_full_disk_gets_one_line_and_the_run_resumes(checkpoint_seconds, log_e
 
 
 @pytest.mark.parametrize("checkpoint_seconds, last_good", [(0, 4), (1e6, 0)])
-def test_weights_that_are_not_finite_stop_the_run_and_are_never_saved(checkpoint_seconds, last_good):
+@pytest.mark.parametrize("env_id, head", [("CartPole-v1", "critic"), ("Pendulum-v1", "actor")])
+def test_weights_that_are_not_finite_stop_the_run_and_are_never_saved(env_id, head, checkpoint_seconds, last_good):
     def poison(run):
         if run.update == 5:
-            run.optimizer.weights[-1] = float("nan")
+            getattr(run.agent.network, head)[-1].bias.detach()[-1] = float("nan")
 
     with pytest.raises(UserError, match="NaN or infinite.*last good"):
-        train(callback=poison, run_dir="run", checkpoint_seconds=checkpoint_seconds)
+        train(callback=poison, env_id=env_id, run_dir="run", checkpoint_seconds=checkpoint_seconds)
     saved = read_checkpoint("run")
     assert saved["counters"]["update"] == last_good
     assert all(tensor.isfinite().all() for tensor in saved["agent"].values())

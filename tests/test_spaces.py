@@ -65,7 +65,7 @@ def test_observations_are_learned_from(name):
     policy = a2c_vec.load(result.run_dir)
     assert [policy.act(show(bit)) for bit in (0, 1)] == [0, 1]
     assert policy.distribution(show(1))[0]["probabilities"][1] > 0.75
-    assert result.summary["eager_functions"] == (["gradient"] if pixels else [])
+    assert result.summary["eager_functions"] == []
     assert len(policy.agent.network.cnns) == pixels and policy.observation_space == space
     assert stored[0] == torch.uint8 or not pixels or "float" in name
 
@@ -110,15 +110,14 @@ def test_actions_are_learned_and_always_lie_in_the_space(name):
 def test_log_probabilities_entropy_and_samples_match_torch_distributions():
     torch.manual_seed(0)
     actions = Actions(spaces.Tuple([spaces.MultiDiscrete([3, 3, 2]), spaces.Box(-1, 1, (2,))]), log_std=-0.7)
-    outputs, noise = torch.randn(1, 10).expand(20_000, 10), torch.empty(20_000, 10)
+    outputs = torch.randn(1, 10).expand(20_000, 10)
     mask = torch.tensor([True, False, True, True, True, True, True, True]).expand(20_000, 8)
-    actions.draw_noise(noise, torch.Generator().manual_seed(0))
     policy = actions(outputs, mask)
-    sample = policy.sample(noise).detach()
+    sample = policy.sample()
     logits = outputs[0, :8].masked_fill(~mask[0], -torch.inf).split([3, 3, 2])
     choices = [torch.distributions.Categorical(logits=row) for row in logits]
     normal = torch.distributions.Normal(outputs[0, 8:], np.exp(-0.7))
-    log_prob, entropy = policy.log_prob_and_entropy(sample)
+    log_prob, entropy = policy.log_prob(sample), policy.entropy()
     expected = sum(c.log_prob(sample[:, n]) for n, c in enumerate(choices)) + normal.log_prob(sample[:, 3:]).sum(1)
     torch.testing.assert_close(log_prob, expected)
     torch.testing.assert_close(entropy[0], sum(c.entropy() for c in choices) + normal.entropy().sum())
@@ -129,11 +128,19 @@ def test_log_probabilities_entropy_and_samples_match_torch_distributions():
 
 def test_correlated_noise_stays_standard_normal_across_rollouts():
     rows = []
+
+    def note_noise(run):
+        policy = run.agent(a2c_vec.flat(run.rollout.obs))[0]
+        rows.extend((run.rollout.action.flatten() - policy.mode.flatten()).view(3, 64).tolist())
+
+    # The policy stands still with a deviation of 1, so an action is its mean plus the noise.
     settings = {"num_envs": 64, "num_steps": 3, "noise_correlation": 0.8, "total_timesteps": 20_000, "vector": "native"}
-    train(callback=lambda run: rows.extend(run.rollout.noise[..., 0].tolist()), env_id="Pendulum-v1", **settings)
+    result = train(callback=note_noise, env_id="Pendulum-v1", learning_rate=0, norm_obs=False, **settings)
+    assert result.summary["eager_functions"] == []
     noise = np.array(rows)
     assert noise.std() == pytest.approx(1, abs=0.05)
     assert np.mean(noise[3::3] * noise[2:-1:3]) == pytest.approx(0.8, abs=0.06)
+    assert np.mean(noise[2::3] * noise[:-2:3]) == pytest.approx(0.8**2, abs=0.06)
 
 
 @pytest.mark.parametrize("options", [{}, {"where": "obs"}, {"final_mask": "absent"}, {"mask_at_reset": False}])

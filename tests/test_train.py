@@ -1,8 +1,10 @@
 """train() as a whole: reproducibility, the Python interface, devices, and bad values from envs."""
 
 import importlib.util
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -14,11 +16,12 @@ from torch import nn
 from training import PINNED, metric, train, weights
 
 import a2c_vec
-from a2c_runtime.base.trees import leaves
+from a2c_runtime.base.trees import leaves, map_leaves
 from a2c_runtime.envs import EnvConfig, make_envs
+from a2c_runtime.envs.buffers import ObservationBuffer
+from a2c_runtime.envs.tensors import Outcome
 from a2c_runtime.errors import UserError
-from a2c_runtime.optimizer import Optimizer
-from a2c_runtime.rollout import Rollout
+from a2c_runtime.run.ranks import Ranks
 
 
 @pytest.mark.parametrize("algo", ["a2c", "ppo"])
@@ -90,6 +93,42 @@ def test_a_loss_that_broadcasts_is_an_error(monkeypatch):
         train(Cue)
 
 
+def with_a_plain_mean(monkeypatch):
+    loss = a2c_vec.loss
+    monkeypatch.setattr(a2c_vec, "loss", lambda *args: (loss(*args)[0].mean(), loss(*args)[1]))
+
+
+def test_a_scalar_loss_is_accepted(monkeypatch):
+    settings = {"env_id": "Pendulum-v1", "total_timesteps": 500, "learning_rate": 1e-3}  # too short for a reset
+    by_sample = train(**settings)
+    with_a_plain_mean(monkeypatch)
+    scalar = train(**settings)
+    assert scalar.summary["eager_functions"] == []
+    torch.testing.assert_close(weights(scalar), weights(by_sample), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("algo", ["a2c", "ppo"])
+def test_a_plain_mean_learns_nothing_from_reset_steps(algo, monkeypatch):
+    with_a_plain_mean(monkeypatch)
+    settings = {"num_steps": 1, "total_timesteps": 32, "log_every": 1, "update_epochs": 2, "num_minibatches": 1}
+    moments = []  # the second rollout is all resets
+    train(Cue, lambda run: moments.append(run.optimizer.mean.clone()), algo=algo, **settings)
+    assert moments[0].abs().max() > 1e-3
+    torch.testing.assert_close(moments[1], 0.9**2 * moments[0])  # two of Adam's steps on a gradient of 0
+
+
+def test_a_second_thread_cannot_train_at_the_same_time():
+    def train_in_another_thread(run):
+        with ThreadPoolExecutor(1) as pool, pytest.raises(UserError, match="another thread is training"):
+            pool.submit(train, Cue, run_dir="second").result()
+        return True
+
+    assert train(Cue, train_in_another_thread, runner="eager").summary["stopped_by"] == "callback"
+    assert not Path("second").exists()
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(train, Cue, total_timesteps=1, runner="eager").result().summary["updates"] == 1
+
+
 def test_a_callback_can_change_settings_and_envs_log_and_stop():
     def callback(run):
         run.log("mine/update", run.update)
@@ -131,23 +170,21 @@ class Mine(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "layer, eager",
+    "layer",
     [
-        (lambda: nn.Sequential(nn.LayerNorm(16), nn.SiLU()), []),
-        (
-            lambda: nn.Sequential(
-                nn.Unflatten(1, (2, 8)), nn.TransformerEncoderLayer(8, 2, 8, 0, batch_first=True), nn.Flatten()
-            ),
-            [],
+        lambda: nn.Sequential(nn.LayerNorm(16), nn.SiLU()),
+        lambda: nn.Sequential(
+            nn.Unflatten(1, (2, 8)), nn.TransformerEncoderLayer(8, 2, 8, 0, batch_first=True), nn.Flatten()
         ),
-        (lambda: nn.Dropout(0.2), ["gradient"]),
-        (lambda: nn.BatchNorm1d(16), ["gradient"]),
+        lambda: nn.Dropout(0.2),
+        lambda: nn.BatchNorm1d(16),
     ],
+    ids=["layer norm", "transformer", "dropout", "batch norm"],
 )
-def test_a_users_own_module_trains_and_loads(layer, eager):
+def test_a_users_own_module_trains_and_loads(layer):
     torch.manual_seed(0)
     result = train(Cue, network=Mine(layer()), total_timesteps=2000)
-    assert result.summary["return_mean_100"] > 0.95 and result.summary["eager_functions"] == eager
+    assert result.summary["return_mean_100"] > 0.95 and result.summary["eager_functions"] == []
     policy = a2c_vec.load(result.run_dir, Mine(layer()))
     assert [policy.act(0), policy.act(1)] == [0, 1] and policy.value(1) == result.policy.value(1)
     if isinstance(policy.agent.network.body[0], nn.BatchNorm1d):
@@ -186,16 +223,18 @@ def test_everything_an_update_touches_lies_on_the_chosen_device(env_id, algo):
     agent = a2c_vec.Agent(
         envs.vector_env.single_observation_space, envs.vector_env.single_action_space, args, a2c_vec.Network
     )
-    optimizer = Optimizer(agent.to(meta), "adam", len)
-    rollout = Rollout(envs, agent.observations, agent.actions, 4, name=env_id, device=meta, seeds=(0, 0))
-    acted = a2c_vec.act(agent, rollout.seen.stored(0), rollout.noise[0])
-    assessed = a2c_vec.assess(agent, args, rollout.all_obs, rollout.all_actions)
-    targets, sums = a2c_vec.estimate(agent, args, rollout.obs, rollout.outcomes, *assessed)
-    targets = targets._replace(advantages=a2c_vec.standardise(targets.advantages, sums))
-    totals = a2c_vec.gradient(agent, args, optimizer, a2c_vec.Batch(rollout.obs, rollout.actions, targets))
-    stepped = a2c_vec.step(args, optimizer, totals.gradient, totals.steps, sums.steps)
-    a2c_vec.update_normalisers(agent, sums)
-    everything = leaves([acted, rollout.obs, rollout.outcomes, targets, sums, totals, stepped, optimizer.state_dict()])
+    optimizer, ranks = a2c_vec.Optimizer(agent).to(meta), Ranks()
+    agent.to(meta)
+    obs = ObservationBuffer((agent.observations.space, agent.actions.space), 2, True, meta).stored
+    reward, flag = torch.zeros(2, device=meta), torch.zeros(2, dtype=torch.bool, device=meta)
+    outcome = Outcome(obs, reward, flag, flag, flag, flag, None, None)
+    on_meta = SimpleNamespace(count=2, device=meta, reset=lambda: obs, step=lambda actions: outcome)
+    carry, step = a2c_vec.env_step(agent, args, on_meta, a2c_vec.first_carry(agent, args, on_meta))
+    steps = map_leaves(lambda tensor: torch.stack([tensor] * 4), step)
+    targets, scores = a2c_vec.estimate(agent, args, ranks, steps, carry)
+    metrics = a2c_vec.learn(agent, args, optimizer, ranks, reward.sum().double(), (steps, targets), None)
+    a2c_vec.update_normalisers(agent, args, ranks, steps)
+    everything = leaves([carry, steps, targets, scores, metrics, optimizer.state_dict()])
     assert all(tensor.is_meta for tensor in [*everything, *agent.buffers()])
 
 

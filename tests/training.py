@@ -34,3 +34,19 @@ def metric(result, name):
 
 def weights(result):
     return torch.nn.utils.parameters_to_vector(result.policy.agent.parameters())
+
+
+class Plain(torch.nn.Module):
+    """A network whose features pass through `edit`."""
+
+    def __init__(self, observations, actions, args):
+        super().__init__()
+        self.body = torch.nn.Sequential(torch.nn.Linear(observations.vector_size, 16), torch.nn.Tanh())
+        self.actor, self.critic = torch.nn.Linear(16, actions.output_size), torch.nn.Linear(16, 1)
+
+    def edit(self, features):
+        return features
+
+    def forward(self, obs):
+        features = self.edit(self.body(obs.vector))
+        return self.actor(features), self.critic(features)

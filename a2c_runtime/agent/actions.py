@@ -197,9 +197,8 @@ class _Decoder(nn.Module):
         action = action if self.gain is None else action * self.gain
         action = action if self.offset is None else action + self.offset
         if self.continuous:
-            action = (
-                (action if self.dtype.is_floating_point else action.round()).to(self.exact).clamp(self.low, self.high)
-            )
+            action = action if self.dtype.is_floating_point else action.round()
+            action = action.to(self.exact).clamp(self.low, self.high)
         return action.to(self.dtype).reshape(-1, *self.shape)
 
 

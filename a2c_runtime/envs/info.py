@@ -1,6 +1,7 @@
 """The numbers in the envs' `info`: as tensors for the step function, and as means for the log."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from a2c_runtime.capture.effects import FixedEffect
+from a2c_runtime.capture.python_state import paused
 from a2c_runtime.envs.buffers import Mirrored, to_numpy
 from a2c_runtime.envs.episodes import Episodes
 from a2c_runtime.errors import UserError
@@ -34,7 +36,8 @@ class Info:
 
     def _read(self, key: str, default: float | None) -> Tensor:
         if (key, default) not in self._reads:
-            values = Mirrored((len(self._valid),), torch.float32, *self._place)
+            with _unrecorded():
+                values = Mirrored((len(self._valid),), torch.float32, *self._place)
             fill = partial(self._fill, key, default, values)
             self._reads[key, default] = FixedEffect(f"info[{key!r}]", [], [values.tensor], fill)
         return self._reads[key, default]()[0]
@@ -53,11 +56,9 @@ class Info:
         for info, rows in sources:
             given = rows & info.get(f"_{key}", key in info)
             if key in info:
-                numbers = (
-                    info[key].reshape(len(rows))
-                    if isinstance(info[key], Tensor)
-                    else _numbers(info, key, len(rows), self._name)
-                )
+                numbers = info[key]
+                is_tensor = isinstance(numbers, Tensor)
+                numbers = numbers.reshape(len(rows)) if is_tensor else _numbers(info, key, len(rows), self._name)
                 values.array[...] = (torch if isinstance(given, Tensor) else np).where(given, numbers, values.array)
             if default is not None:
                 values.array[rows & ~given] = default
@@ -70,6 +71,13 @@ class Info:
         if values.host.is_cpu and not values.host.isfinite().all():
             raise UserError(f"{self._name} gave a NaN or infinite info[{key!r}]")
         values.upload()
+
+
+@contextmanager
+def _unrecorded() -> Iterator[None]:
+    """A key is first read while the step function is being recorded, and its buffer is no part of that."""
+    with paused(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
 
 
 def _numbers(info: dict[str, Any], key: str, count: int, env_name: str) -> np.ndarray:

@@ -9,7 +9,7 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
-from a2c_runtime.base.trees import with_leaves
+from a2c_runtime.base.trees import map_leaves, with_leaves
 from a2c_runtime.capture.effects import FixedEffect
 from a2c_runtime.envs.buffers import Mirrored, ObservationBuffer, Stored, to_numpy
 from a2c_runtime.envs.config import Envs
@@ -85,9 +85,7 @@ class TensorEnvs:
         for buffer in self.seen.all:
             buffer.upload()
         self._check_finite("observation", [buffer.host for buffer in self.seen.buffers])
-        return Stored(
-            tuple(part.clone() for part in self.seen.stored.parts), self.seen.mask and self.seen.mask.tensor.clone()
-        )
+        return map_leaves(Tensor.clone, self.seen.stored)
 
     def step(self, actions: Sequence[Tensor]) -> Outcome:
         """`actions` has a tensor for each part of the action space, as Actions.to_env gives them."""
@@ -122,7 +120,8 @@ class TensorEnvs:
         self.episodes.add_step(reward, ended, valid)
         self.info.latest, self.info.ended = info, ended
         if seen.was_masked:
-            self._check_masks(valid & ~ended if self.whole_episodes else True if self.same_step else ~ended)
+            acts_next = valid & ~ended if self.whole_episodes else self.same_step or ~ended
+            self._check_masks(acts_next)
         if self._final:
             self._keep_final_observations(self._final, info, truncated & ~terminated)
         if self._info_log:
@@ -142,9 +141,8 @@ class TensorEnvs:
     def _check_finite(self, what: str, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
             if not _is_finite(tensor):
-                raise UserError(
-                    f"{self.name} (env {int((~tensor.isfinite()).nonzero()[0, 0])}) gave a NaN or infinite {what}"
-                )
+                env = int((~tensor.isfinite()).nonzero()[0, 0])
+                raise UserError(f"{self.name} (env {env}) gave a NaN or infinite {what}")
 
     def _check_masks(self, acting: Any) -> None:
         if self.seen.was_masked and not self.on_gpu and (stuck := self.seen.without_actions() & acting).any():

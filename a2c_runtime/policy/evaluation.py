@@ -22,19 +22,19 @@ class Scores(NamedTuple):
     lengths: np.ndarray
 
 
-class Step(NamedTuple):
+class Transition(NamedTuple):
     obs: Any
     reward: float
     next_obs: Any
     terminated: bool
 
 
-def play(policy: Policy, env: gym.Env, seed: int, max_steps: int, greedy: bool = True) -> Iterator[Step]:
+def play(policy: Policy, env: gym.Env, seed: int, max_steps: int, greedy: bool = True) -> Iterator[Transition]:
     """One episode of one env, step by step."""
     obs, info = env.reset(seed=seed)
     for _ in range(max_steps):
         next_obs, reward, terminated, truncated, info = env.step(policy.act(obs, info.get("action_mask"), greedy))
-        yield Step(obs, float(reward), next_obs, terminated)
+        yield Transition(obs, float(reward), next_obs, terminated)
         if terminated or truncated:
             return
         obs = next_obs

@@ -21,7 +21,7 @@ from a2c_runtime.errors import UserError
 from a2c_runtime.settings.resolving import stored_args
 from a2c_runtime.settings.schema import RunArgs
 from a2c_runtime.spaces import rebuild
-from a2c_runtime.store.checkpoint import load_weights, read_checkpoint
+from a2c_runtime.store.checkpoint import load_attributes, load_weights, read_checkpoint
 
 MOMENT_SAMPLES = 1000
 _GLOBAL_GENERATOR = threading.Lock()
@@ -88,6 +88,9 @@ class Policy:
         """Take the weights, and the numbers among the layers' attributes, of an agent like this one's."""
         self.agent.load_state_dict(agent.state_dict())
         for own, theirs in zip(self.agent.modules(), agent.modules(), strict=True):
+            for name in theirs._non_persistent_buffers_set:
+                if (buffer := getattr(theirs, name)) is not None and not _is_equal(getattr(own, name), buffer):
+                    setattr(own, name, buffer.detach().to("cpu", copy=True))
             for name, value in vars(theirs).items():
                 if isinstance(value, Tensor):
                     vars(own)[name] = value.detach().to("cpu", copy=True)
@@ -112,9 +115,8 @@ class Policy:
         if key not in self._buffers:
             if len(self._buffers) > 8:
                 self._buffers.clear()
-            self._buffers[key] = ObservationBuffer(
-                (self.observation_space, self.action_space), *key, torch.device("cpu")
-            )
+            spaces = self.observation_space, self.action_space
+            self._buffers[key] = ObservationBuffer(spaces, *key, torch.device("cpu"))
         self._buffers[key].write(obs, info)
         return self._buffers[key]
 
@@ -139,6 +141,10 @@ class Policy:
                 torch.set_rng_state(outer)
 
 
+def _is_equal(own: Tensor | None, theirs: Tensor) -> bool:
+    return own is not None and torch.equal(own, theirs.cpu())
+
+
 def _mask_info(action_mask: Any) -> dict[str, Any]:
     if action_mask is None:
         return {}
@@ -152,6 +158,7 @@ def load_policy(source: str | PathLike, args_class: type[RunArgs], make_agent: C
     with torch.random.fork_rng(devices=[]), torch_settings(tf32=False):
         agent = make_agent(rebuild(checkpoint["observation_space"]), rebuild(checkpoint["action_space"]), args)
     load_weights(agent, checkpoint)
+    load_attributes(agent, checkpoint)
     policy = Policy(agent.cpu(), args, checkpoint["env_from_python"])
     policy.was_masked = checkpoint["masked"]
     return policy

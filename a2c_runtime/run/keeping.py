@@ -25,14 +25,14 @@ class Kept:
         self.ignored: list[Any] = []
 
     def keep(self, name: str, thing: Any) -> Any:
-        """`thing`, as the checkpoint had it if this is its first mention. Only a number comes back as another object."""
+        """`thing`, as the checkpoint had it if this is its first mention. It is changed in place where it can be."""
         is_new, self._things[name] = name not in self._things, thing
         if is_new:
             self._first_numbers[name] = _loose_state(thing) if isinstance(thing, nn.Module) else {}
             self._state(name, thing)  # so that what cannot be saved is refused now
             if self._saved is not None and name in self._saved:
                 self._things[name] = self._restored(name, thing, self._saved.pop(name))
-            elif self._saved is not None and not any(thing is known for known in self.saved_apart):
+            elif self._saved is not None and not _is_among(thing, self.saved_apart):
                 self._say(f"the checkpoint has no {name}, so that starts afresh")
         return self._things[name]
 
@@ -42,12 +42,14 @@ class Kept:
             names = list(inspect.signature(function).parameters)
         except ValueError:
             names = []
-        owner = getattr(function, "__self__", function)
-        for name, thing in [("self", owner), *zip([*names, *map(str, range(len(context)))], context, strict=False)]:
-            is_known = any(thing is known for known in (*self._things.values(), *self.saved_apart, *self.ignored))
-            if not is_known and _holds_state(thing):
-                name = f"{getattr(function, '__name__', type(function).__name__)}.{name}"
-                self.keep(name + "'" * sum(other.rstrip("'") == name for other in self._things), thing)
+        names += map(str, range(len(names), len(context)))
+        prefix = getattr(function, "__name__", type(function).__name__)
+        for parameter, thing in [("self", getattr(function, "__self__", function)), *zip(names, context, strict=False)]:
+            if not _is_among(thing, [*self._things.values(), *self.saved_apart, *self.ignored]) and _holds_state(thing):
+                name = f"{prefix}.{parameter}"
+                while name in self._things:  # one function may be captured twice, with other things
+                    name += "'"
+                self.keep(name, thing)
 
     def state(self) -> dict[str, Any]:
         """With whatever the checkpoint had that nothing has claimed yet."""
@@ -69,14 +71,16 @@ class Kept:
             return _state_of(thing, name)
         first = self._first_numbers[name]
         loose = {key: x for key, x in _loose_state(thing).items() if isinstance(x, Tensor) or x != first.get(key)}
-        weights = {} if any(thing is known for known in self.saved_apart) else dict(thing.state_dict())
+        weights = {} if _is_among(thing, self.saved_apart) else dict(thing.state_dict())
         return {"weights": weights, "attributes": {key: _state_of(x, name) for key, x in loose.items()}}
 
     def _restored(self, name: str, thing: Any, state: Any) -> Any:
         try:
+            if isinstance(thing, Tensor | np.ndarray):  # its owner would never see a replacement
+                _refuse_other_shape(thing, state)
             if not isinstance(thing, nn.Module):
                 return _with_state(thing, state)
-            if not any(thing is known for known in self.saved_apart):
+            if not _is_among(thing, self.saved_apart):
                 thing.load_state_dict(state["weights"])
             for key, value in state["attributes"].items():
                 path, _, attribute = key.rpartition(".")
@@ -88,14 +92,19 @@ class Kept:
             raise UserError(f"the checkpoint's {name} does not fit this script's ({cause}): use --init-from") from error
 
 
+def _is_among(thing: Any, others: Sequence[Any]) -> bool:
+    return any(thing is other for other in others)
+
+
 def _loose_state(module: nn.Module) -> dict[str, Any]:
-    """The numbers and tensors that are plain attributes of its layers, which state_dict leaves out."""
-    return {
-        f"{path}.{key}".lstrip("."): value
-        for path, layer in module.named_modules()
-        for key, value in vars(layer).items()
-        if key != "training" and isinstance(value, int | float | Tensor)
-    }
+    """What state_dict leaves out: its layers' plain numbers and tensors, and the buffers that are not persistent."""
+    state = {}
+    for path, layer in module.named_modules():
+        buffers = {key: layer._buffers.get(key) for key in sorted(layer._non_persistent_buffers_set)}
+        for key, value in (vars(layer) | buffers).items():
+            if key != "training" and isinstance(value, int | float | Tensor):
+                state[f"{path}.{key}".lstrip(".")] = value
+    return state
 
 
 def _parts(thing: Any) -> dict[Any, Any] | None:
@@ -129,36 +138,49 @@ def _state_of(thing: Any, name: str) -> Any:
         raise UserError(
             f"cannot keep {name}, which holds a {type(thing).__name__}: give that state_dict and load_state_dict"
         )
-    return {key: _state_of(part, name) for key, part in parts.items()}
+    states = {key: _state_of(part, name) for key, part in parts.items()}
+    if isinstance(thing, list | tuple):  # in its own form, as one that is added later has nothing to be loaded into
+        return (list if isinstance(thing, list) else tuple)(states.values())
+    return states
 
 
 def _with_state(thing: Any, state: Any) -> Any:
     """Changed in place wherever that is possible."""
-    if isinstance(thing, Tensor) and thing.shape == state.shape:
-        thing.detach().copy_(state)
-    elif isinstance(thing, np.ndarray) and thing.shape == tuple(state.shape):
-        thing[...] = state.numpy()
-    elif isinstance(thing, torch.Generator):
-        thing.set_state(state)
-    elif hasattr(thing, "load_state_dict"):
+    if isinstance(thing, Tensor | np.ndarray):
+        return _with_elements(thing, state)
+    if isinstance(thing, torch.Generator):
+        return thing.set_state(state)
+    if hasattr(thing, "load_state_dict"):
         thing.load_state_dict(state)
-    elif (
-        isinstance(thing, Tensor | np.ndarray)
-        and thing.size not in (0, None)
-        and getattr(thing, "requires_grad", False)
-    ):
-        raise ValueError(f"shape {list(state.shape)} is now {list(thing.shape)}")
-    elif (parts := _parts(thing)) is None or isinstance(thing, Tensor):
-        return state.numpy() if isinstance(thing, np.ndarray) else state
+        return thing
+    if (parts := _parts(thing)) is None:
+        return state
+    restored = {key: _with_state(parts.get(key), part) for key, part in (_parts(state) or {}).items()}
+    if isinstance(thing, tuple):
+        return getattr(thing, "_make", tuple)(restored.values())
+    if isinstance(thing, list):
+        thing[:] = restored.values()
     else:
-        restored = {key: _with_state(parts.get(key), part) for key, part in state.items()}
-        if isinstance(thing, tuple):
-            return getattr(thing, "_make", tuple)(restored.values())
-        if isinstance(thing, list):
-            thing[:] = restored.values()
-        else:
-            parts.update(restored)
+        parts.update(restored)
     return thing
+
+
+def _with_elements(thing: Tensor | np.ndarray, state: Tensor) -> Tensor | np.ndarray:
+    """One that has grown is replaced, unless it is a parameter: an optimizer would hold on to the old one."""
+    if isinstance(thing, Tensor) and thing.requires_grad:
+        _refuse_other_shape(thing, state)
+    if tuple(thing.shape) != tuple(state.shape):
+        return state.to(thing.device) if isinstance(thing, Tensor) else state.numpy()
+    if isinstance(thing, Tensor):
+        thing.detach().copy_(state)
+    else:
+        thing[...] = state.numpy()
+    return thing
+
+
+def _refuse_other_shape(thing: Tensor | np.ndarray, state: Tensor) -> None:
+    if tuple(thing.shape) != tuple(state.shape):
+        raise ValueError(f"shape {list(state.shape)} is now {list(thing.shape)}")
 
 
 def _tensors(thing: Any, seen: set[int]) -> Iterator[Tensor]:
@@ -168,9 +190,8 @@ def _tensors(thing: Any, seen: set[int]) -> Iterator[Tensor]:
     if isinstance(thing, Tensor):
         yield thing
     elif isinstance(thing, nn.Module):
-        yield from (
-            x for x in (*thing.parameters(), *thing.buffers(), *_loose_state(thing).values()) if isinstance(x, Tensor)
-        )
+        yield from (*thing.parameters(), *thing.buffers())
+        yield from (x for x in _loose_state(thing).values() if isinstance(x, Tensor))
     elif hasattr(thing, "state_dict"):
         yield from (x for x in leaves(thing.state_dict()) if isinstance(x, Tensor))
     else:

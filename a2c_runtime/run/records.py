@@ -111,8 +111,8 @@ class Records:
 
 def _goal(args: Any) -> float | None:
     """The return that counts as solved, if the user or the env's registration gives one."""
+    if args.target_return is not None:
+        return args.target_return
     spec = gym.registry.get(args.env_id.rpartition(":")[2])
     is_stock = not (args.env_kwargs or args.wrappers or args.max_episode_steps)
-    return (
-        args.target_return if args.target_return is not None else spec.reward_threshold if spec and is_stock else None
-    )
+    return spec.reward_threshold if spec and is_stock else None

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,7 +23,7 @@ from a2c_runtime.run.setup import ENVS, GLOBAL, EnvSource, open_setup, refuse_ov
 from a2c_runtime.run.state import State
 from a2c_runtime.run.supervisor import Supervisor
 from a2c_runtime.settings.schema import RunArgs
-from a2c_runtime.store.checkpoint import read_checkpoint
+from a2c_runtime.store.checkpoint import KEPT_AGENT, KEPT_OPTIMIZER, read_checkpoint
 from a2c_runtime.store.metrics import COUNTERS
 
 Callback = Callable[["Run"], bool | None]
@@ -55,11 +56,8 @@ class Run:
             self._setup = setup = open_setup(*self._request, self._callback is not None, self._progress, stack)
             self._stack = stack.pop_all()
         self.args, self.device, self.ranks, self.capture = setup.args, setup.device, setup.ranks, setup.capture
-        self.observation_space, self.action_space, self.say = (
-            setup.observation_space,
-            setup.action_space,
-            self._progress.say,
-        )
+        self.observation_space, self.action_space = setup.observation_space, setup.action_space
+        self.say = self._progress.say
         counters = setup.resumed["counters"] if setup.resumed else {}
         self._schedule = Schedule(self.args, counters)
         self._kept = Kept(dict(setup.resumed["kept"]) if setup.resumed and counters["update"] else None, self.say)
@@ -84,10 +82,12 @@ class Run:
         self.ranks.copy_from_first(agent)
         self._kept.saved_apart += [agent, optimizer]
         self._kept.ignored.append(envs)
-        self._kept.keep("agent", agent)
+        for name, module in (KEPT_AGENT, agent), (KEPT_OPTIMIZER, optimizer):
+            if isinstance(module, torch.nn.Module):  # for its plain attributes
+                self._kept.keep(name, module)
         self.capture.hand_contexts_to(self._kept.keep_context)
         self._share_threads_with_torch()
-        callback = (lambda: bool(self._callback and self._callback(self))) if self._callback else None
+        callback = partial(self._callback, self) if self._callback else None
         self._supervisor = Supervisor(state, self.num_steps, callback, self._progress, self._stack)
         self.steps = self._supervisor.steps
         self._kept.ignored.append(self.steps)

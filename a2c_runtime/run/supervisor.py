@@ -18,7 +18,7 @@ from a2c_runtime.run.state import BadWeights, State
 
 class Supervisor:
     def __init__(
-        self, state: State, length: int, callback: Callable[[], bool] | None, progress: Progress, stack: ExitStack
+        self, state: State, length: int, callback: Callable[[], Any] | None, progress: Progress, stack: ExitStack
     ) -> None:
         """`length` is the number of steps in a rollout."""
         self._state, self._callback, self._progress = state, callback, progress
@@ -68,15 +68,14 @@ class Supervisor:
                 self.steps.fill_(schedule.step)
             else:
                 self._steps[()] = schedule.step
-        self._attend()
+        self._do_what_is_due()
 
     def finish(self, error: BaseException | None) -> dict[str, Any] | None:
         """The summary, if the run is in a state to be saved: what was learned before an env failed is kept."""
         if isinstance(error, NonFiniteAction):
             self._state.check_weights()
-        if isinstance(error, BadWeights | StaleReplay) or (
-            error and not self._between_updates and not self._is_collecting()
-        ):
+        is_half_updated = error is not None and not self._between_updates and not self._is_collecting()
+        if is_half_updated or isinstance(error, BadWeights | StaleReplay):
             return None
         self._signals.can_stop_now = lambda: False
         self._schedule.step = int(self.steps)
@@ -111,7 +110,7 @@ class Supervisor:
         for line in (f"{args.algo} on {args.env_id}: {envs}, {runner}, {start}in {args.run_dir}", *setup.notes):
             self._progress.say(line)
 
-    def _attend(self) -> None:
+    def _do_what_is_due(self) -> None:
         schedule, records = self._schedule, self._records
         self._between_updates = True
         reason = "callback" if self._callback and self._callback() else ""

@@ -14,6 +14,7 @@ from a2c_runtime.errors import UserError
 
 FORMAT = 2
 CHECKPOINT, BEST = "checkpoint.pt", "best.pt"
+KEPT_AGENT, KEPT_OPTIMIZER = "run.agent", "run.optimizer"  # in "kept"; no keyword of run.keep has a dot
 
 
 def write_checkpoint(path: Path, content: dict[str, Any]) -> None:
@@ -62,3 +63,10 @@ def load_weights(agent: nn.Module, checkpoint: dict[str, Any]) -> None:
             f"({checkpoint['script']}), the network and the settings that trained it, as its config.json has them"
         )
     agent.load_state_dict(checkpoint["agent"])
+
+
+def load_attributes(agent: nn.Module, checkpoint: dict[str, Any]) -> None:
+    """The numbers and tensors of its layers that state_dict leaves out, as training left them."""
+    for key, value in checkpoint["kept"].get(KEPT_AGENT, {}).get("attributes", {}).items():
+        path, _, name = key.rpartition(".")
+        setattr(agent.get_submodule(path), name, value)

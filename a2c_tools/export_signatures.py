@@ -22,7 +22,7 @@ class Input(NamedTuple):
     dtype: torch.dtype
 
 
-class Graph(nn.Module):
+class Signature(nn.Module):
     """`forward` takes a batch for each of `inputs`, the observation's parts first, and returns `outputs`."""
 
     inputs: list[Input]
@@ -51,7 +51,7 @@ class Graph(nn.Module):
         return (state_value(self.agent, obs),) if self.value else ()
 
 
-class PlainGraph(Graph):
+class PlainSignature(Signature):
     """Observations as the env gives them, and greedy actions as it takes them."""
 
     def __init__(self, agent: Any, value: bool, action_mask: bool) -> None:
@@ -69,7 +69,7 @@ class PlainGraph(Graph):
         return *greedy_action(self.agent, obs), *self.values(obs)
 
 
-class GodotGraph(Graph):
+class GodotSignature(Signature):
     """What the Godot RL Agents plugin loads: a flat float32 input for each key, and every head in one output."""
 
     def __init__(self, agent: Any, value: bool, action_mask: bool) -> None:
@@ -100,7 +100,7 @@ class GodotGraph(Graph):
         return torch.cat(slots, 1), batches[-1].clone(), *self.values(obs)
 
 
-FORMATS = {"onnx": PlainGraph, "godot": GodotGraph}
+FORMATS = {"onnx": PlainSignature, "godot": GodotSignature}
 
 
 def _dotted(*path: str | int) -> str:
