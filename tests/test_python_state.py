@@ -331,7 +331,7 @@ TRAIN = "opt.zero_grad(); net(X).sum().backward(); nn.utils.clip_grad_norm_(net.
         ("class G:\n a = functools.cached_property(lambda self: 1)\ng = G()", "g.a"),
         ("g = functools.lru_cache(8)(lambda text: text.split())", "g('a b')[0]"),
         ("g = gymnasium.spaces.Dict(a=gymnasium.spaces.Box(0, 1, (2,)))", "g['a'].shape, g['a'].low[0], len(g)"),
-        ("", "torch.einsum('ab->a', X).to(torch.device('cpu')), torch.finfo(X.dtype).eps, torch.Size([1]), X.tolist()"),
+        ("", "torch.einsum('ab->a', X).to(torch.device('cpu')), torch.finfo(X.dtype).eps, torch.Size([1])"),
         ("g = torch.Generator()", "torch.randn(2, generator=g), torch.ops.aten.add.Tensor(X, X), torch.linalg.norm(X)"),
         ("", "\n with torch.no_grad(), torch.autocast('cpu'): net(X)"),
         ("g = nn.TransformerEncoderLayer(2, 1, 4); h = nn.LSTM(2, 2)", "h(g(X))"),

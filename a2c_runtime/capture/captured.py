@@ -188,6 +188,8 @@ class Captured:
             except NotCapturable as objection:
                 self._give_up(str(objection))
                 return returned
+            finally:
+                vars(take).clear()  # it lies in cycles, and would hold the caller's tensors until the next collection
         finally:
             self.owner.seconds += time.perf_counter() - started
 

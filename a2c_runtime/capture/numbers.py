@@ -100,6 +100,11 @@ def is_number(thing: Any) -> bool:
 
 
 def call_with_numbers(function: Callable, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if name.startswith("_foreach_") and hasattr(Tensor, method := name.removeprefix("_foreach_")):
+        if method.startswith("addc") and len(args) == 4:
+            args, kwargs = args[:3], {"value": args[3]}
+        each = (_nth(n, args, kwargs) for n in range(len(args[0])))
+        return [call_with_numbers(getattr(Tensor, method), method, *arguments) for arguments in each]
     name = name.strip("_")
     tensors = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor) and (name != "where" or x is not args[0])]
     factor = "alpha" if name in ("add", "sub") else "value" if name in ("addcmul", "addcdiv") else ""
@@ -122,6 +127,13 @@ def call_with_numbers(function: Callable, name: str, args: tuple, kwargs: dict[s
         args, kwargs = tuple(map(as_tensor, args)), {key: as_tensor(x) for key, x in kwargs.items()}
     args, kwargs = map_leaves(_bare, (args, kwargs))
     return function(*args, **kwargs)
+
+
+def _nth(n: int, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    def pick(x: Any) -> Any:
+        return x[n] if isinstance(x, list | tuple) else x
+
+    return tuple(map(pick, args)), {key: pick(x) for key, x in kwargs.items()}
 
 
 def _bare(thing: Any) -> Any:

@@ -7,6 +7,7 @@ read where it lies at each replay. A parameter's `.grad` counts as an argument, 
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -130,6 +131,9 @@ class Recorder(OperationMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         with paused(), torch._C.DisableTorchFunction():
             kwargs, node = kwargs or {}, None
+            if _is_composite(op):  # autograd takes these apart, where it is active
+                with self:
+                    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
             if op.namespace != "profiler":
                 with self._objecting():
                     node = self._before(op, args, kwargs)
@@ -207,6 +211,12 @@ class Recorder(OperationMode):
         generator = generator or torch.default_generator
         if all(generator._cdata != known._cdata for known in self.generators):
             self.generators[generator] = generator.get_state()
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return op.namespace == "aten" and has("CompositeImplicitAutograd") and not has("CPU")
 
 
 def _restore(contents: list[tuple[Tensor, Tensor]], grads: dict, states: dict) -> None:

@@ -21,6 +21,7 @@ _IMPURE = re.compile(
     r"builtins\.(print|input|open|exec|eval|breakpoint|globals)$"
     r"|numpy\.(random|datetime64|.*(fromfile|tofile|dump|_load_from_filelike)$)"
     r"|torch\..*(Generator\.|_distributed|from_file|PyTorchFile|Event|_memory|seed$|rng_state)"
+    r"|torch\..*Tensor\w*\.(numpy|tolist|data_ptr)$"  # the recorder sees these too, except during a backward pass
 )
 C_FUNCTIONS = (
     *(types.BuiltinFunctionType, types.MethodWrapperType),
