@@ -111,14 +111,30 @@ def work(x: Primitive) -> int:
 
 
 def find_tiles(primitives: Sequence[Primitive], arguments: Sequence[Primitive]) -> dict[Primitive, Tiled]:
-    seeds = {x: Rows(x.shape[0], 0) for x in arguments if x.ndim and x.shape[0] >= 2 * SMALLEST_TILE}
+    """The rows to follow are the arguments' first axis, or their first two where the function joins those."""
+    joined = [x for x in primitives if x.kind == "reshape" and x.operands[0] in arguments and _joins_two_axes(x)]
+    pairs = {x.operands[0].shape[:2] for x in joined}
+    choices = [[*joined, *(x for x in arguments if x.shape[:2] not in pairs)]] * bool(joined) + [arguments]
+    tiles = max((_worthwhile(primitives, batches) for batches in choices), key=_work_in_products)
+    _pull_in(primitives, tiles)
+    return tiles
+
+
+def _joins_two_axes(reshape: Primitive) -> bool:
+    before = reshape.operands[0].shape
+    return len(before) > 1 and before[1] > 1 and reshape.shape[0] == before[0] * before[1]
+
+
+def _work_in_products(tiles: dict[Primitive, Tiled]) -> int:
+    return sum(work(x) for x in tiles if x.kind == "product" or (x.kind == "reduce" and x.ndim > 3))
+
+
+def _worthwhile(primitives: Sequence[Primitive], batches: Sequence[Primitive]) -> dict[Primitive, Tiled]:
+    seeds = {x: Rows(x.shape[0], 0) for x in batches if x.ndim and x.shape[0] >= 2 * SMALLEST_TILE}
     totals = Counter[int]()
     for x, tiled in _forward(primitives, seeds).items():
         totals[tiled.batch] += work(x)
-    worthwhile = {x: rows for x, rows in seeds.items() if totals[rows.batch] >= LEAST_WORK_A_ROW * rows.batch}
-    tiles = _forward(primitives, worthwhile)
-    _pull_in(primitives, tiles)
-    return tiles
+    return _forward(primitives, {x: rows for x, rows in seeds.items() if totals[rows.batch] >= LEAST_WORK_A_ROW * rows.batch})
 
 
 def with_totals(primitives: Sequence[Primitive], tiles: dict[Primitive, Tiled]) -> list[Primitive]:
@@ -135,7 +151,7 @@ def with_totals(primitives: Sequence[Primitive], tiles: dict[Primitive, Tiled]) 
 
 def _forward(primitives: Sequence[Primitive], seeds: dict[Primitive, Rows]) -> dict[Primitive, Tiled]:
     known, tiles = dict(seeds), {}
-    for x in primitives:
+    for x in (x for x in primitives if x not in seeds):
         operands = x.operands[0].operands if x.kind == "result" else x.operands
         given = [(n, y, known[y]) for n, y in enumerate(operands) if y in known]
         ways = (way for n, _, rows in given if x.kind != "result" for way in _ways(x, n, rows))

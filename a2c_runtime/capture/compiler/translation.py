@@ -26,7 +26,7 @@ DECOMPOSED = frozenset(
     logit_backward mish mish_backward mse_loss mse_loss_backward nan_to_num nll_loss_forward nll_loss_backward
     _prelu_kernel _prelu_kernel_backward roll silu_backward smooth_l1_loss threshold""".split()
 )
-LARGE = 1 << 15  # elements of a result which is better left with torch than handed to and fro
+LARGE = 1 << 15  # elements of a result which, between two heavy operations in torch, is better left there too
 _HEAVY = ("mm", "addmm", "bmm", "convolution", "convolution_backward")
 
 
@@ -41,6 +41,7 @@ class Translation:
         self.keys = 0  # random words that are drawn before the first step
         self.declined: dict[int, str] = {}  # why each node that is left to torch is, by its position
         self._with_torch: set[Primitive] = set()
+        self._feed_heavy = _feeding_heavy_operations(program)
         self._last_effect: Primitive | None = None
         self._convolves = _has_only_simple_images(program)
         effects = Counter(node.op for node in program.nodes if isinstance(node.op, FixedEffect))
@@ -81,7 +82,8 @@ class Translation:
             self._last_effect = call
             self.graph.roots.append(call)
         if node.name in _HEAVY or not self._with_torch.isdisjoint(operands):
-            self._with_torch.update(x for x in results if x and (x.size >= LARGE or x.ndim == 4))
+            on_their_way = (x for x, value in zip(results, node.outputs, strict=True) if value in self._feed_heavy)
+            self._with_torch.update(x for x in on_their_way if x.size >= LARGE or x.ndim == 4)
         return results
 
     def _new(self, kind: str, operands: list[Primitive], value: Value, setting: Any) -> Primitive:
@@ -167,6 +169,14 @@ def _has_only_simple_images(program: Program) -> bool:
     images = (node for node in program.nodes if any(x and len(x.shape) == 4 for x in node.outputs[:1]))
     has_rules = all(_base_name(node) in RULES or _base_name(node) in DECOMPOSED for node in images)
     return has_rules and not any(node.name == "convolution_backward" for node in program.nodes)
+
+
+def _feeding_heavy_operations(program: Program) -> set[Value | None]:
+    feeding: set[Value | None] = set()
+    for node in reversed(program.nodes):
+        if node.name in _HEAVY or not feeding.isdisjoint(node.outputs):
+            feeding.update(node.operands)
+    return feeding
 
 
 def _as_recorded(x: Primitive, value: Value) -> Primitive:
