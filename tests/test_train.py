@@ -308,4 +308,4 @@ def test_more_minibatches_than_steps_is_refused_before_a_folder_is_made():
 
 def test_a_network_too_large_for_memory_gets_one_line():
     with pytest.raises(UserError, match="out of memory"):
-        train(Cue, hidden_sizes=(2**50,))
+        train(Cue, network=lambda *_: nn.Linear(2**25, 2**25))
