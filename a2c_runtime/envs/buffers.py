@@ -59,7 +59,7 @@ class ObservationBuffer:
             self.mask = Mirrored((count, size), torch.bool, device, tensor_envs)
             self.mask.array[...] = True
         self.all = [*self.buffers, self.mask] if self.mask else self.buffers
-        self.stored = Stored(tuple(buffer.tensor for buffer in self.buffers), self.mask and self.mask.tensor)
+        self.stored = Stored(tuple(buffer.tensor for buffer in self.buffers), self.mask.tensor if self.mask else None)
 
     def write(self, obs: Any, info: dict[str, Any]) -> None:
         for part, array in self._targets:

@@ -152,7 +152,7 @@ class TensorEnvs:
 
     def _keep_final_observations(self, kept: ObservationBuffer, info: dict[str, Any], cut: Any) -> None:
         """A same-step env has already moved on, and gives the final observation on the side."""
-        final = info.get("final_obs")
+        final: Any = info.get("final_obs")
         for part, buffer, latest in zip(kept.parts, kept.buffers, self.seen.buffers, strict=True):
             buffer.array[...] = latest.array
             if isinstance(batch := part.pick(final) if isinstance(final, dict | tuple) else final, Tensor):

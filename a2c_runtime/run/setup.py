@@ -107,7 +107,7 @@ def rollout_length(setup: Setup, whole_episodes: bool) -> int:
         raise UserError(
             f"whole-episode returns need a time limit and {args.env_id} has none: pass --max-episode-steps, or use GAE"
         )
-    length = setup.envs.time_limit if whole_episodes else args.num_steps
+    length: Any = setup.envs.time_limit if whole_episodes else args.num_steps
     if args.num_minibatches > (steps := length * args.num_envs):
         raise UserError(
             f"--num-minibatches {args.num_minibatches} is more than the {steps} steps of a rollout: lower it"
