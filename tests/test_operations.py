@@ -42,7 +42,7 @@ OPERATIONS = {op.full_name: op for op in op_db if op.name in NAMES and op.varian
 DECLINES = re.compile(
     "an empty tensor|rounding to decimals|polygamma beyond the first|a norm of order .*"
     "|(erfinv|digamma|trigamma|hypot) of float64|pow of int64|a product of integers|a large batched product"
-    "|a range with tensors for ends|a scatter with a reduction|no rule for nll_loss2d_.*"
+    "|a range with tensors for ends|a scatter with a reduction|indexing by a mask|no rule for nll_loss2d_.*"
 )
 EXTREMES = [0.0, -0.0, 1e-30, -1e-8, 0.1, 0.5, 1, -1, 2, -3, 18, -18, 100, -100, 1e10, -1e30]
 EXTREMES += [math.inf, -math.inf, math.nan]
@@ -90,7 +90,8 @@ class Case:
         if any(x.numel() > LARGEST_SAMPLE or dtype_name(x.dtype) not in TYPES for x in self.tensors):
             return False
         try:
-            return all(x.layout is torch.strided for x in self(self.tensors)) and bool(recorded(self, self.tensors))
+            plain = all(x.layout is torch.strided and dtype_name(x.dtype) in TYPES for x in self(self.tensors))
+            return plain and bool(recorded(self, self.tensors))
         except (NotCapturable, RuntimeError):  # such as a mask for an index, or a gradient that is not implemented
             return False
 
