@@ -121,10 +121,7 @@ def test_value_and_gradient(name, rows):
     ],
     ids=["SGD", "RMSprop", "AdamW"],
 )
-def test_clipping_and_optimizers(make, foreach, request):
-    if request.node.callspec.id == "AdamW-True":
-        request.applymarker(pytest.mark.xfail(reason="its step count goes into a list of bare numbers", strict=True))
-
+def test_clipping_and_optimizers(make, foreach):
     def trained(runner):
         torch.manual_seed(0)
         network, capturer = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 2)), Capturer(runner)
