@@ -5,7 +5,7 @@ and replayed as machine code, with the results that PyTorch would give. Pass --r
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from os import PathLike
@@ -21,11 +21,13 @@ from a2c_runtime import Actions, Observations, Ranks, Stored, map_leaves
 from a2c_runtime.settings.schema import Count, Fraction, Positive, Range, RunArgs, Weight
 
 Estimator = Literal["gae", "n-step", "td", "monte-carlo"]
+Memory = Tensor | None
+Metrics = dict[str, Tensor]
 
 
 @dataclass(kw_only=True)
 class Args(RunArgs):
-    """Train an agent with A2C, PPO or REINFORCE. The defaults shown are A2C's; presets change them for some envs."""
+    """Train an agent with A2C, PPO or REINFORCE."""
 
     env_id: str = "CartPole-v1"
     """a Gymnasium id, or module:Env-v0 to import the module that registers it"""
@@ -42,6 +44,10 @@ class Args(RunArgs):
     """widths of the hidden layers"""
     shared_backbone: bool = False
     """give actor and critic the same hidden layers; they always share a CNN"""
+    memory: Literal["none", "gru", "lstm"] = "none"
+    """a recurrent layer after the hidden layers"""
+    memory_size: Count = 64
+    """its width"""
     log_std: Annotated[float, Range(-20, 20, "between -20 and 20")] = 0.0
     """log of the first standard deviation of continuous actions, in half-widths of the Box"""
     noise_correlation: Fraction = 0.0
@@ -66,10 +72,14 @@ class Args(RunArgs):
 
     ent_coef: Weight = 0.0
     """weight of the entropy bonus"""
+    final_ent_coef: Weight | None = None
+    """move ent_coef linearly to this by the end of the run"""
     vf_coef: Weight = 0.5
     """weight of the critic's squared error"""
     clip_coef: Positive = 0.2
     """PPO: how far the probability ratio may move from 1"""
+    final_clip_coef: Weight | None = None
+    """PPO: move clip_coef linearly to this by the end of the run"""
     clip_vloss: bool = False
     """PPO: also clip the change in value, by clip_coef"""
     target_kl: Positive | None = None
@@ -96,7 +106,8 @@ class Args(RunArgs):
     }
     image_defaults: ClassVar = {"learning_rate": 3e-4}  # a CNN diverges at the rate that suits a small network
     only_with: ClassVar = {  # so that a run can say when a flag has no effect
-        **dict.fromkeys(["clip_coef", "clip_vloss", "target_kl"], {"algo": "ppo"}),
+        **dict.fromkeys(["clip_coef", "final_clip_coef", "clip_vloss", "target_kl"], {"algo": "ppo"}),
+        **dict.fromkeys(["log_std", "noise_correlation"], {"continuous_actions": True}),
         "gae_lambda": {"advantage": "gae", "value_target": "gae"},
         "n_step": {"advantage": "n-step", "value_target": "n-step"},
     }
@@ -150,7 +161,32 @@ class Network(nn.Module):
     def forward(self, obs: rt.Features) -> tuple[Tensor, Tensor | None]:
         seen = [network(image) for network, image in zip(self.cnns, obs.images, strict=True)]
         features = self.backbone(torch.cat([obs.vector, *seen], 1) if seen else obs.vector)
-        return self.actor(features), self.critic(features) if self.critic else None
+        return self.actor(features), None if self.critic is None else self.critic(features)
+
+
+class RecurrentNetwork(Network):
+    """The same, with a GRU or an LSTM before each output layer. Any network that has a `memory_size` is recurrent."""
+
+    def __init__(self, observations: Observations, actions: Actions, args: Args) -> None:
+        super().__init__(observations, actions, args)
+        cell, size = nn.GRUCell if args.memory == "gru" else nn.LSTMCell, args.memory_size
+        widths = [layers.pop(-1).in_features for layers in (self.actor, self.critic) if layers is not None]
+        self.actor_cell, self.actor_output = (
+            cell(widths[0], size),
+            initialised(nn.Linear(size, actions.output_size), 0.01),
+        )
+        self.critic_cell = cell(widths[1], size) if widths[1:] and not args.shared_backbone else None
+        self.critic_output = initialised(nn.Linear(size, 1), gain=1.0) if widths[1:] else None
+        self.memory_size = size * (2 if args.memory == "lstm" else 1) * (2 if self.critic_cell else 1)
+
+    def forward(self, obs: rt.Features, memory: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:  # type: ignore[override]
+        cells = [self.actor_cell, self.critic_cell] if self.critic_cell else [self.actor_cell]
+        states = [  # an LSTM's is its output and its cell's state
+            cell(x, own.chunk(2, 1)) if isinstance(cell, nn.LSTMCell) else [cell(x, own)]
+            for cell, x, own in zip(cells, super().forward(obs), memory.chunk(len(cells), 1), strict=False)
+        ]
+        values = self.critic_output(states[-1][0]) if self.critic_output else None
+        return self.actor_output(states[0][0]), values, torch.cat([part for state in states for part in state], 1)
 
 
 NetworkSource = Callable[[Observations, Actions, Args], nn.Module] | nn.Module
@@ -163,14 +199,28 @@ class Agent(nn.Module):
         super().__init__()
         self.observations = Observations(observation_space, args.norm_obs)
         self.actions = Actions(action_space, args.log_std)
+        network = RecurrentNetwork if network is Network and args.memory != "none" else network
         self.network = network if isinstance(network, nn.Module) else network(self.observations, self.actions, args)
         self.return_scale = rt.ReturnScale()
-        self.has_critic = args.algo != "reinforce"
+        self.has_critic, self.memory_size = args.algo != "reinforce", getattr(self.network, "memory_size", 0)
 
-    def forward(self, obs: Stored) -> tuple[rt.Distribution, Tensor]:
-        outputs, values = self.network(self.observations(obs))
+    def forward(
+        self, obs: Stored, memory: Memory = None, clears: Memory = None
+    ) -> tuple[rt.Distribution, Tensor, Memory]:
+        """With `clears`, `obs` has sequences that start from `memory`, which is cleared after the steps marked."""
+        features = self.observations(obs)
+        if memory is None:
+            outputs, values = self.network(features)
+        elif clears is None:
+            outputs, values, memory = self.network(features, memory)
+        else:
+            outputs, values = rt.unroll(self.remember, memory, (features, clears))
         values = values.reshape(outputs.shape[0]) if self.has_critic else outputs.new_zeros(outputs.shape[0])
-        return self.actions(outputs, obs.mask), values  # any of torch.distributions will do as the policy
+        return self.actions(outputs, obs.mask), values, memory  # any of torch.distributions will do as the policy
+
+    def remember(self, memory: Tensor, inputs: tuple[rt.Features, Tensor]) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        outputs, values, memory = self.network(inputs[0], memory)
+        return torch.where(inputs[1][:, None], 0, memory), (outputs, values)
 
 
 # Stepping the envs. Capture drops whatever a result does not need, so acting skips the critic.
@@ -180,6 +230,7 @@ class Carry(NamedTuple):
     """Passes from step to step, and from rollout to rollout."""
 
     obs: Stored
+    memory: Memory
     noise: Tensor | None  # for exploration that drifts
     earned: Tensor  # the discounted sum of the episode's rewards so far
 
@@ -188,30 +239,36 @@ class Step(NamedTuple):
     """Add a field, and it is stored as [T, N, ...]."""
 
     obs: Stored
+    memory: Memory
     action: Tensor
     reward: Tensor
     terminated: Tensor
     truncated: Tensor
     valid: Tensor  # False where the step was a reset and not a transition
+    first: Tensor  # whether the next observation begins an episode
     final_obs: Stored | None  # only from envs that reset in the same step
     earned: Tensor
 
 
 def first_carry(agent: Agent, args: Args, envs: rt.TensorEnvs) -> Carry:
-    zeros = torch.zeros(envs.count, agent.actions.action_size, device=envs.device)
-    return Carry(envs.reset(), torch.randn_like(zeros) if args.noise_correlation else None, zeros.sum(1))
+    zeros = torch.zeros(envs.count, device=envs.device)
+    memory = zeros.new_zeros(envs.count, agent.memory_size) if agent.memory_size else None
+    noise = zeros.new_empty(envs.count, agent.actions.action_size).normal_() if args.noise_correlation else None
+    return Carry(envs.reset(), memory, noise, zeros)
 
 
 @torch.no_grad()
 def env_step(agent: Agent, args: Args, envs: rt.TensorEnvs, carry: Carry) -> tuple[Carry, Step]:
-    policy, _ = agent(carry.obs)
+    policy, _, memory = agent(carry.obs, carry.memory)
     if (noise := carry.noise) is not None:  # still standard normal at each step
         noise = args.noise_correlation * noise + (1 - args.noise_correlation**2) ** 0.5 * torch.randn_like(noise)
     action = policy.sample() if noise is None else policy.sample(noise=noise)
-    out = envs.step(agent.actions.to_env(action))  # it also has `first`, and numbers such as info["cost"]
+    out = envs.step(agent.actions.to_env(action))  # numbers from the env's info are out.info["cost"] and so on
     earned = args.gamma * carry.earned + out.reward
-    step = Step(carry.obs, action, out.reward, out.terminated, out.truncated, out.valid, out.final_obs, earned)
-    return Carry(out.obs, noise, torch.where(out.first, 0, earned)), step
+    ends = out.terminated, out.truncated, out.valid, out.first, out.final_obs
+    step = Step(carry.obs, carry.memory, action, out.reward, *ends, earned)
+    memory = None if memory is None else torch.where(out.first[:, None], 0, memory)
+    return Carry(out.obs, memory, noise, torch.where(out.first, 0, earned)), step
 
 
 def flat(tree: Any) -> Any:
@@ -230,14 +287,14 @@ class Targets(NamedTuple):
 
 
 @torch.no_grad()
-def estimate(agent: Agent, args: Args, ranks: Ranks, steps: Step, carry: Carry) -> tuple[Targets, dict[str, Tensor]]:
-    policy, values = agent(flat(steps.obs))
+def estimate(agent: Agent, args: Args, ranks: Ranks, steps: Step, carry: Carry) -> tuple[Targets, Metrics]:
+    policy, values, memories = agent(flat(steps.obs), flat(steps.memory))
     values, valid = values.view_as(steps.reward), steps.valid
     log_probs = policy.log_prob(flat(steps.action)).view_as(values) if args.algo == "ppo" else None
     if steps.final_obs is None:
-        next_values = torch.cat([values[1:], agent(carry.obs)[1][None]])
+        next_values = torch.cat([values[1:], agent(carry.obs, carry.memory)[1][None]])
     else:
-        next_values = agent(flat(steps.final_obs))[1].view_as(values)
+        next_values = agent(flat(steps.final_obs), memories)[1].view_as(values)
     rewards = steps.reward / agent.return_scale.scale if args.norm_reward else steps.reward
 
     def advantages_by(estimator: Estimator) -> Tensor:
@@ -272,10 +329,14 @@ def standardise(advantages: Tensor, valid: Tensor, ranks: Ranks) -> Tensor:
 # Learning
 
 
-def loss(agent: Agent, args: Args, batch: Step, targets: Targets) -> tuple[Tensor, dict[str, Tensor]]:
+def scheduled(first: float, final: float | None, progress: Tensor) -> Any:
+    return first if final is None else first + (final - first) * progress
+
+
+def loss(agent: Agent, args: Args, batch: Step, targets: Targets, progress: Tensor) -> tuple[Tensor, Metrics]:
     """The loss and the terms to log. Each is [B], with an entry for each sample, or a scalar."""
     advantages, returns, old_values, old_log_probs = targets
-    policy, values = agent(batch.obs)
+    policy, values, _ = agent(batch.obs, batch.memory, batch.first)
     log_probs, entropy = policy.log_prob(batch.action), policy.entropy()
     returns = torch.where(batch.valid, returns, values.detach())  # a reset has no value error, and no advantage
     value_loss = (values - returns).square()
@@ -283,16 +344,16 @@ def loss(agent: Agent, args: Args, batch: Step, targets: Targets) -> tuple[Tenso
     if old_log_probs is None:  # A2C and REINFORCE
         policy_loss = -advantages * log_probs
     else:  # PPO
-        log_ratio = log_probs - old_log_probs
-        ratio = log_ratio.exp()
-        policy_loss = -torch.min(advantages * ratio, advantages * ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef))
+        log_ratio = (log_probs - old_log_probs).clamp(max=20)  # or a very sure policy's ratio could overflow
+        ratio, clip = log_ratio.exp(), scheduled(args.clip_coef, args.final_clip_coef, progress)
+        policy_loss = -torch.min(advantages * ratio, advantages * ratio.clamp(1 - clip, 1 + clip))
         if args.clip_vloss:
-            clipped = old_values + (values - old_values).clamp(-args.clip_coef, args.clip_coef)
+            clipped = old_values + (values - old_values).clamp(-clip, clip)
             value_loss = torch.max(value_loss, (clipped - returns).square())
-        terms = {"approx_kl": ratio - 1 - log_ratio, "clipfrac": ((ratio - 1).abs() > args.clip_coef).float()}
+        terms = {"approx_kl": ratio - 1 - log_ratio, "clipfrac": ((ratio - 1).abs() > clip).float()}
     total = policy_loss + args.vf_coef * value_loss
-    if args.ent_coef:
-        total = total - args.ent_coef * entropy
+    if args.ent_coef or args.final_ent_coef:
+        total = total - scheduled(args.ent_coef, args.final_ent_coef, progress) * entropy
     return total, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, **terms}
 
 
@@ -322,19 +383,31 @@ class Optimizer(nn.Module):
                 p -= change.view_as(p) * (rate_factor * (critic_rate if "critic" in name else args.learning_rate))
 
 
+def minibatches(count: int, args: Args, device: torch.device) -> Sequence[Tensor | None]:
+    """Shuffled row numbers, or None for all the rows as they lie."""
+    return (
+        [None] if args.num_minibatches == 1 else torch.randperm(count, device=device).tensor_split(args.num_minibatches)
+    )
+
+
 def learn(
     agent: Agent, args: Args, optimizer: Optimizer, ranks: Ranks, done: Tensor, rollout: tuple, rows: Tensor | None
-) -> dict[str, Tensor]:
+) -> Metrics:
     """One step of the optimizer, on some rows of the rollout or on all. `done` is the run's step count."""
-    batch, targets = map_leaves(lambda tensor: tensor if rows is None else tensor[rows], flat(rollout))
+    if agent.memory_size:  # a minibatch is some envs' whole sequences, with the memory that they began with
+        steps, targets = map_leaves(lambda tensor: tensor if rows is None else tensor[:, rows], rollout)
+        batch, targets = flat(steps)._replace(memory=steps.memory[0]), flat(targets)
+    else:
+        batch, targets = map_leaves(lambda tensor: tensor if rows is None else tensor[rows], flat(rollout))
+    progress = (done / args.total_timesteps).float()
     agent.train()
-    total, terms = loss(agent, args, batch, targets)
+    total, terms = loss(agent, args, batch, targets, progress)
     agent.eval()
     mean(total, batch.valid).backward()
     metrics = {f"losses/{name}": mean(term.detach(), batch.valid) for name, term in terms.items()}
     metrics = ranks.average(agent, metrics, batch.valid)
     metrics["losses/grad_norm"] = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
-    rate_factor = (1 - done / args.total_timesteps if args.anneal_lr else torch.ones_like(done)).float()
+    rate_factor = 1 - progress if args.anneal_lr else torch.ones_like(progress)
     optimizer.step(agent, args, rate_factor)
     agent.zero_grad()
     return metrics | {"charts/learning_rate": args.learning_rate * rate_factor}
@@ -348,13 +421,17 @@ def update_normalisers(agent: Agent, args: Args, ranks: Ranks, steps: Step) -> N
 
 
 def train(
-    args: Args, env: rt.EnvSource = None, callback: rt.Callback | None = None, network: NetworkSource = Network
+    args: Args,
+    env: rt.EnvSource = None,
+    callback: rt.Callback | None = None,
+    network: NetworkSource = Network,
+    eval_env: rt.EnvSource = None,
 ) -> rt.Result:
     """Train on args.env_id, or on `env`: a VectorEnv or a function that makes one env.
 
-    `callback(run)` is called after each update, and stops the run by returning True.
+    `callback(run)` is called after each update, and stops the run by returning True. Evaluation uses `eval_env`.
     """
-    with rt.Run(args, env, callback) as run:
+    with rt.Run(args, env, callback, eval_env) as run:
         args, capture, ranks = run.args, run.capture, run.ranks
         if args.algo == "reinforce" and {args.advantage, args.value_target} - {"monte-carlo", None}:
             raise rt.UserError("REINFORCE has no critic to bootstrap from: leave out --advantage and --value-target")
@@ -377,10 +454,7 @@ def train(
             carry, steps = collect(carry)  # env_step, run.num_steps times
             targets, scores = fast_estimate(steps, carry)
             for _ in range(args.update_epochs):
-                minibatches: Any = [None]
-                if args.num_minibatches > 1:
-                    minibatches = torch.randperm(steps.valid.numel()).to(run.device).tensor_split(args.num_minibatches)
-                for rows in minibatches:
+                for rows in minibatches(envs.count * (1 if agent.memory_size else run.num_steps), args, run.device):
                     metrics = fast_learn((steps, targets), rows)
                 if args.algo == "ppo" and args.target_kl and metrics["losses/approx_kl"] > args.target_kl:
                     break

@@ -14,6 +14,6 @@ if TYPE_CHECKING:
 
 def __getattr__(name: str) -> Any:
     """On demand, so that a process which only steps envs never imports torch."""
-    if name[0].isupper() or name in ("load_policy", "map_leaves", "run_command"):
+    if name[0].isupper() or name in ("load_policy", "map_leaves", "run_command", "unroll"):
         return getattr(importlib.import_module("a2c_runtime.for_script"), name)
     raise AttributeError(name)

@@ -4,6 +4,7 @@ from a2c_runtime.agent.actions import Actions, Distribution
 from a2c_runtime.agent.normalisers import ReturnScale
 from a2c_runtime.agent.observations import Features, Observations
 from a2c_runtime.base.trees import map_leaves
+from a2c_runtime.capture.recurrence import unroll
 from a2c_runtime.envs.buffers import Stored
 from a2c_runtime.envs.tensors import TensorEnvs
 from a2c_runtime.errors import UserError
@@ -31,4 +32,5 @@ __all__ = [
     "load_policy",
     "map_leaves",
     "run_command",
+    "unroll",
 ]

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 import a2c_vec
+from a2c_runtime.settings.flags import as_flags
 from a2c_runtime.settings.resolving import resolve
 from benchmarks import scoring
 from benchmarks.harness import Sample
@@ -78,20 +79,11 @@ def speed(workload: Workload, seconds: float, **overrides: Any) -> Sample:
     return sample
 
 
-def flags(args: dict[str, Any]) -> list[str]:
-    words = []
-    for name, value in args.items():
-        words.append(f"--{'no-' if value is False else ''}{name.replace('_', '-')}")
-        if not isinstance(value, bool):
-            words += map(str, value if isinstance(value, tuple) else [value])
-    return words
-
-
 def command_speed(workload: Workload, updates: int, ranks: int, **overrides: Any) -> Sample:
     run_dir, steps = new_run_dir(), updates * ranks * workload.batch_size
     args = as_args(workload) | overrides | lasting(steps) | {"eval_episodes": 0, "run_dir": run_dir}
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    command = [sys.executable, *(torchrun if ranks > 1 else []), a2c_vec.__file__, *flags(args), "--quiet"]
+    command = [sys.executable, *(torchrun if ranks > 1 else []), a2c_vec.__file__, *as_flags(args), "--quiet"]
     subprocess.run(
         command, check=True, stdout=sys.stderr, env=os.environ | {"OMP_NUM_THREADS": "1"} if ranks > 1 else None
     )

@@ -3,12 +3,12 @@
 import torch
 
 from a2c_runtime.base.trees import leaves
+from a2c_runtime.capture.calls.workers import Workers
 from a2c_runtime.capture.compiler.plan import Loops
 from a2c_runtime.capture.cpu_runner import CpuRunner
 from a2c_runtime.capture.draws import Draws
 from a2c_runtime.capture.recording import Recorder
 from a2c_runtime.capture.take import Take
-from a2c_runtime.capture.workers import Workers
 
 GUARD = 64  # elements on each side of a result, which show a store past its ends
 WORKERS = {threads: Workers(threads) for threads in (1, 3)}

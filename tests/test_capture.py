@@ -16,7 +16,8 @@ from torch import nn
 from torch.distributions import Categorical, Normal
 
 from a2c_runtime.base.machine import cache_dir
-from a2c_runtime.capture import Capturer, agreement, cache, cuda_runner, results, workers
+from a2c_runtime.capture import Capturer, agreement, cuda_runner, results
+from a2c_runtime.capture.calls import cache, workers
 from a2c_runtime.capture.captured import StaleReplay
 from a2c_runtime.capture.compiler.plan import Loops
 from a2c_runtime.capture.cpu_runner import CpuRunner

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from a2c_runtime.capture import cpu_runner
-from a2c_runtime.capture.compiler import machine_code
+from a2c_runtime.capture.calls import machine_code
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from functools import cache, partial
 import pytest
 import torch
 
-from a2c_runtime.capture.compiler import machine_code
+from a2c_runtime.capture.calls import machine_code
 from a2c_runtime.capture.compiler.code import Code, Vector
 from a2c_runtime.capture.compiler.functions import FLOAT32_ONLY, FUNCTIONS
 

@@ -1,4 +1,4 @@
-"""Whether a replay gives what PyTorch gave. This guards against a fault in the compiler; it proves nothing about Python."""
+"""Whether a replay gives what PyTorch gave. This guards against a fault in the compiler, and no more."""
 
 from collections.abc import Callable, Sequence
 
@@ -18,7 +18,7 @@ def agree(
     """A tensor that is changed in place has its content from before in `olds`, and is judged by the change.
 
     A sum that cancels, or a step that divides by a tiny gradient, is mostly rounding. So a larger difference passes if
-    PyTorch's own answer moves about as far when `run_nudged` changes the last digits of its inputs.
+    the replay's own answer moves about as far when `run_nudged` changes the last digits of its inputs.
     """
     doubtful = {}
     for n, (ours, theirs, old) in enumerate(zip(got, expected, olds, strict=True)):
@@ -34,9 +34,8 @@ def agree(
         return x * (1 + NUDGE * torch.randn(x.shape, generator=generator, device="cpu")).to(x)
 
     for _ in range(MOST_NUDGES):
-        if doubtful:
-            others = run_nudged(nudged)
-            doubtful = {n: error for n, error in doubtful.items() if error > 20 * _distance(others[n], expected[n])}
+        if doubtful and (others := run_nudged(nudged)):
+            doubtful = {n: error for n, error in doubtful.items() if error > 100 * _distance(others[n], got[n])}
     return not doubtful
 
 

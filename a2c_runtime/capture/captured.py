@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from a2c_runtime.base.trees import leaves
+from a2c_runtime.capture.calls.workers import Workers
 from a2c_runtime.capture.draws import Draws
 from a2c_runtime.capture.effects import Effect, already_done, current
 from a2c_runtime.capture.program import NotCapturable, Program
@@ -20,7 +21,6 @@ from a2c_runtime.capture.replay import MISSED, Replay, changed_numbers
 from a2c_runtime.capture.results import is_result
 from a2c_runtime.capture.scan import Scan, Until
 from a2c_runtime.capture.take import PLAIN, Take, Variable, Write
-from a2c_runtime.capture.workers import Workers
 from a2c_runtime.errors import UserError
 
 Result = TypeVar("Result")
@@ -179,10 +179,9 @@ class Captured:
             self.recordings += 1
             objects = [x for x in leaves(arguments) if not isinstance(x, (Tensor, *PLAIN))]
             take, watch = Take(self.function, arguments, Recorder(self.owner.device)), Watch(*self.roots, *objects)
+            take.recorder.ties_loops = self.owner.runner == "onnx"
             returned = take.run(watch.following())
-            self.owner.writes += [
-                write._replace(function=self.name, update=self.owner.updates) for write in take.writes()
-            ]
+            self._note(take.writes())
             try:
                 return self._adopt(take, watch)
             except NotCapturable as objection:
@@ -208,10 +207,14 @@ class Captured:
             take, watch, sorted(variables, key=lambda x: str(getattr(x, "name", x))), self.owner.make_runner
         )
         self._warm_up_calls, self.replays = 0, [replay, *self.replays[: MOST_REPLAYS - 1]]
+        self._note(replay.writes)
         if replay.runner.torch_calls:
             self.owner.on_torch_work()
         result, replay.first_result = replay.first_result, None
         return result
+
+    def _note(self, writes: list[Write]) -> None:
+        self.owner.writes += [write._replace(function=self.name, update=self.owner.updates) for write in writes]
 
     def _reason_not_to_record(self, arguments: tuple) -> str:
         """Also notes the numbers and tensors that have changed, which the next recording takes as variables."""

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from a2c_runtime.capture import calls
-from a2c_runtime.capture.cache import cached
-from a2c_runtime.capture.compiler.machine_code import Call, Scratch, host, lanes, loaded
+from a2c_runtime.capture.calls import joining
+from a2c_runtime.capture.calls.cache import cached
+from a2c_runtime.capture.calls.machine_code import Call, Scratch, host, lanes, loaded
+from a2c_runtime.capture.calls.workers import Workers
 from a2c_runtime.capture.compiler.plan import CONSTANTS, FAULT, FIRST_ARGUMENT, KEYS, EffectCall, Loops, Plan, TorchCall
 from a2c_runtime.capture.effects import Effect, current
-from a2c_runtime.capture.program import Program, overlapping
-from a2c_runtime.capture.workers import Workers
+from a2c_runtime.capture.program import Program, decisions, overlapping
 
 MOST_REMEMBERED = 4096  # sets of arguments that are known not to overlap what is written
 address_of = Tensor.data_ptr
@@ -35,7 +35,7 @@ class CpuRunner:
         self.plan = plan = _plan(program, len(arguments), self._aliases)
         self._engine, self._scratch = loaded(plan.code) if plan.code else None, Scratch(plan.scratch_bytes)
         self.fault, self.keys = bytearray(1), torch.zeros(plan.keys, dtype=torch.int32, device="cpu")
-        self.generators = generators if plan.can_fail or any(isinstance(x, EffectCall) for x in plan.steps) else ()
+        self.generators = generators if decisions(program.nodes) else ()  # any other failure ends in an error
         self.effects_done: list[list[Tensor]] = []  # by a run that was abandoned
         self._done: list[list[Tensor]] = []
 
@@ -117,7 +117,7 @@ class CpuRunner:
             if kind is Loops:
                 stages = [self.stage(loops, ctypes.addressof(self.slots)) for loops in run]
                 helpers = max(loops.lanes - 1 if loops.is_worth_threads else 0 for loops in run)
-                steps.append(self.workers.with_helpers(calls.in_turn(stages), helpers))
+                steps.append(self.workers.with_helpers(joining.in_turn(stages), helpers))
             elif kind is EffectCall:
                 steps += [partial(self._effect, self.program.nodes[step.node].op) for step in run]
             else:
@@ -125,11 +125,12 @@ class CpuRunner:
         return steps
 
     def stage(self, loops: Loops, slots: int) -> Call:
+        direction = -1 if loops.backwards else 1
         by_lane = [
-            calls.in_turn([self.tile(loops, slots, n) for n in range(lane, loops.tiles, loops.lanes)])
+            joining.in_turn([self.tile(loops, slots, n) for n in range(lane, loops.tiles, loops.lanes)[::direction]])
             for lane in range(loops.lanes)
         ]
-        return self.workers.share(by_lane) if loops.is_worth_threads else calls.in_turn(by_lane)
+        return self.workers.share(by_lane) if loops.is_worth_threads else joining.in_turn(by_lane)
 
     def tile(self, loops: Loops, slots: int, number: int) -> Call:
         assert self._engine
@@ -172,7 +173,8 @@ class CpuRunner:
                 if by_strides and value:
                     if result.shape != value.shape or result.dtype != value.dtype:
                         raise _Abandoned
-                    result = result if result.stride() == value.strides else _laid_out(result, value.strides)
+                    is_plain = result.stride() == value.strides and not result._is_zerotensor() and not result.is_neg()
+                    result = result if is_plain else _laid_out(result, value.strides)
                     slots[slot] = result.data_ptr()
                 tensors[slot] = result
 

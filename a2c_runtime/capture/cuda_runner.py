@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from a2c_runtime.capture.effects import Effect
-from a2c_runtime.capture.program import Node, NotCapturable, Program, branch, overlapping
+from a2c_runtime.capture.program import Node, NotCapturable, Program, branch, decisions, overlapping
 
 
 class CudaRunner:
@@ -87,8 +87,7 @@ def graphed(launch: Callable[[], None]) -> Callable[[], None]:
 
 def _without_validation(nodes: Sequence[Node]) -> list[Node]:
     """Asking whether a distribution's arguments are valid would wait for the GPU."""
-    validations = {node.outputs[0] for node in nodes if node.name == "_is_all_true"}
-    if any(node.op is branch and node.args[0] not in validations for node in nodes):
+    if decisions(nodes):
         raise NotCapturable("it branches on a tensor's value, which waits for the GPU")
     return [node for node in nodes if node.op is not branch]
 

@@ -70,7 +70,7 @@ def normal(shape: Sequence[int]) -> Tensor:
 
 
 def _require(condition: Tensor | bool, message: str) -> None:
-    if not (condition.all() if isinstance(condition, Tensor) else condition):
+    if not (condition._is_all_true() if isinstance(condition, Tensor) else condition):
         raise RuntimeError(message)
 
 

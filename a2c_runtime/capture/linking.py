@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from a2c_runtime.capture import calls
-from a2c_runtime.capture.compiler.machine_code import Call
+from a2c_runtime.capture.calls import joining
+from a2c_runtime.capture.calls.machine_code import Call
 from a2c_runtime.capture.compiler.plan import FIRST_ARGUMENT, KEYS, Loops
 from a2c_runtime.capture.cpu_runner import CpuRunner
 
@@ -62,7 +62,7 @@ class Link:
         self._first_arguments(*addresses)
         if self._variables is not None:
             self._variables[:] = addresses[-self._variables.shape[1] :]
-        state = torch.default_generator.get_state() if runner.generators else None
+        state = torch.default_generator.get_state() if runner.plan.keys else None
         if runner.plan.keys:
             self._keys.random_()
         self._run()
@@ -80,13 +80,13 @@ class Link:
     def _all_steps(self, rows: slice, tile: int | None) -> Call:
         whole: dict[Any, Call] = {}
         first, second = (self._step(t, rows, tile, whole) for t in (0, min(1, self._length - 1)))
-        saving = [calls.copy(saved[rows], array[rows]) for array, saved in self._saved]
-        return calls.in_turn([*saving, calls.repeated(first, second, self._length)])
+        saving = [joining.copy(saved[rows], array[rows]) for array, saved in self._saved]
+        return joining.in_turn([*saving, joining.repeated(first, second, self._length)])
 
     def _step(self, t: int, rows: slice, tile: int | None, whole: dict[Any, Call]) -> list[Call]:
         runner, natives = self.runner, iter(self._natives)
         fault = ctypes.addressof(ctypes.c_char.from_buffer(runner.fault))
-        step = [calls.copy(self._slots, self._table[t])] if tile is None else []
+        step = [joining.copy(self._slots, self._table[t])] if tile is None else []
         for n, part in enumerate(runner.plan.steps):
             if not isinstance(part, Loops):
                 step += next(natives).calls(rows, t, fault)

@@ -96,15 +96,6 @@ class Program:
             digest.update(constant.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()
 
-    @torch.no_grad()
-    def run(self, inputs: Sequence[Tensor], branching: bool = True) -> list[Tensor]:
-        """In torch's own kernels: the results, then the contents to write. No input is changed."""
-        tensors: dict[Any, Tensor] = {**self.constants, **dict(zip(self.inputs, inputs, strict=True))}
-        for node in self.nodes:
-            if branching or node.op is not branch:
-                tensors.update(zip(node.outputs, node.run(tensors[value] for value in node.operands), strict=True))
-        return [tensors[value] for value in (*self.results, *self.writes.values())]
-
 
 def needed(items: Sequence[Any], roots: Iterable[Any], sources: Callable[[Any], Iterable[Any]]) -> list[Any]:
     """Those of `items` that `roots` depend on, themselves included, in order."""
@@ -143,6 +134,22 @@ def strided_put(flat: Tensor, part: Tensor, strides: Sequence[int], offset: int)
     flat = flat.clone()
     flat.as_strided(part.shape, strides, offset).copy_(part)
     return flat
+
+
+def carried(first: Tensor, inputs: Sequence[Tensor], backwards: bool) -> Tensor:
+    """The memory that each step of a loop starts from, in rows: see recurrence.py."""
+    raise NotImplementedError("only compiled code runs a tied loop")
+
+
+def handed_on(memories: Tensor, next_memories: Tensor, outputs: Sequence[Tensor]) -> None:
+    """The `memories` that are `carried` into a step are the `next_memories` of the step before."""
+    raise NotImplementedError("only compiled code runs a tied loop")
+
+
+def decisions(nodes: Sequence[Node]) -> list[Node]:
+    """The branches that are not torch's way of validating, where the other branch only raises an error."""
+    validations = {node.outputs[0] for node in nodes if node.name == "_is_all_true"}
+    return [node for node in nodes if node.op is branch and node.args[0] not in validations]
 
 
 def branch(condition: Tensor, taken: bool) -> None:

@@ -19,7 +19,18 @@ from a2c_runtime.capture.draws import Draws, OperationMode
 from a2c_runtime.capture.effects import Effect, current
 from a2c_runtime.capture.memories import Memories
 from a2c_runtime.capture.numbers import Number, call_with_numbers, is_number
-from a2c_runtime.capture.program import Node, NotCapturable, Program, Value, branch, needed, other_results, overlapping
+from a2c_runtime.capture.program import (
+    Node,
+    NotCapturable,
+    Program,
+    Value,
+    branch,
+    decisions,
+    handed_on,
+    needed,
+    other_results,
+    overlapping,
+)
 from a2c_runtime.capture.python_state import paused, user_line
 
 aten = torch.ops.aten
@@ -49,8 +60,14 @@ class Recorder(OperationMode):
         self.pins: dict[Any, str] = {}  # the sources of Numbers whose bare value was needed, and where
         self.grads: dict[Tensor, Tensor | None] = {}  # of the parameters that were met, as they were then
         self.write_lines: dict[Value, str] = {}  # where each input is first changed
+        self._last_write = -1  # the position of the last node that changed an input
         self.uses_grads = False
         self.differentiates = False  # and so frees autograd's graph
+        # For recurrence.unroll.
+        self.ties_loops = False  # whether a loop may be left for another recording to tie
+        self.is_draft = False  # one has been, so nothing is noted but what `undo` needs
+        self.seen_memories: list[Tensor] = []  # of each such loop
+        self.given_memories: list[Tensor] = []  # the same, in the recording that ties them
         self.generators: dict[torch.Generator, Tensor] = {}  # with their states before the call
 
     def argument(self, tensor: Tensor, position: int) -> Tensor:
@@ -73,6 +90,20 @@ class Recorder(OperationMode):
         with self._objecting():
             operands = tuple(map(self._wire, tensors))
             self.nodes.append(Node(effect, operands, {}, tuple(map(self.memories.define, results)), has_effect=True))
+
+    def mark(self, op: Callable, args: tuple, like: Tensor | None = None) -> Any:
+        """Record an operation that cannot be run eagerly, with a copy of `like` for its result."""
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            result = None if like is None else like.clone()
+            outputs = () if result is None else (self.memories.define(result),)
+            self.nodes.append(Node(op, map_leaves(self._wire, args), {}, outputs))
+        return result
+
+    def is_plain_since(self, start: int) -> bool:
+        """Whether the nodes from `start` on neither draw, decide, nor change anything that outlives the call."""
+        nodes = self.nodes[start:]
+        acts = any(node.has_effect and node.op is not branch for node in nodes) or decisions(nodes)
+        return not acts and self._last_write < start
 
     def number(self, value: float, tensor: Tensor, source: Any) -> Number:
         def pin(sources: frozenset) -> None:
@@ -100,8 +131,12 @@ class Recorder(OperationMode):
         makers = {value: n for n, node in enumerate(self.nodes) for value in node.outputs}
         roots = [*values, *writes, *writes.values(), *(n for n, node in enumerate(self.nodes) if node.has_effect)]
 
+        ties = {node.args[0]: n for n, node in enumerate(self.nodes) if node.op is handed_on}
+
         def sources(item: int | Value) -> list:
-            return self.nodes[item].operands if isinstance(item, int) else [makers[item]] if item in makers else []
+            if isinstance(item, int):
+                return self.nodes[item].operands
+            return [table[item] for table in (makers, ties) if item in table]
 
         kept = needed([*self.memories.inputs, *self.constants, *range(len(self.nodes))], roots, sources)
         inputs = {value: self.memories.inputs[value] for value in kept if value in self.memories.inputs}
@@ -110,7 +145,7 @@ class Recorder(OperationMode):
             if len({tensors[n].untyped_storage()._cdata for n in (position, *others)}) > 1:
                 raise NotCapturable("it changes a tensor in place that it also reaches in another way")
         nodes = [self.nodes[n] for n in kept if isinstance(n, int)]
-        if len(nodes) > MOST_NODES:
+        if len(nodes) > MOST_NODES and self.device.type == "cpu":
             raise NotCapturable(f"it has {len(nodes):,} tensor operations, and the limit is {MOST_NODES:,}")
         constants = {value: self.constants[value] for value in kept if value in self.constants}
         return Program({v: self.arguments.get(v, x) for v, x in inputs.items()}, constants, nodes, values, writes)
@@ -134,7 +169,8 @@ class Recorder(OperationMode):
             if _is_composite(op):  # autograd takes these apart, where it is active
                 with self:
                     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-            if op.namespace != "profiler":
+            is_noted = not self.is_draft or op._schema.is_mutable or op is aten.native_batch_norm.default or _draws(op)
+            if op.namespace != "profiler" and is_noted:
                 with self._objecting():
                     node = self._before(op, args, kwargs)
             result = op(*args, **kwargs)
@@ -154,13 +190,13 @@ class Recorder(OperationMode):
         if op is aten.lift_fresh.default:  # torch.tensor(...)
             self.constants[self.memories.define(args[0])] = args[0].clone()
             return None
-        draws = torch.Tag.nondeterministic_seeded in op.tags
-        if draws:
+        if draws := _draws(op):
             self._note_generator(args, kwargs)
         wired = map_leaves(self._wire, (args, kwargs))
         node = Node(op, *wired, (), _changed_arguments(op, args, kwargs), draws or op.namespace != "aten")
         for tensor in _changed_tensors(node, args, kwargs):
             self.memories.prepare_write(tensor)
+            self._last_write = self._last_write if self.memories.is_from_call(tensor) else len(self.nodes)
             if len(self.memories.originals) > len(self.write_lines):
                 self.write_lines[next(reversed(self.memories.originals))] = user_line()
         _refuse_dynamic_shapes(op, args, kwargs)
@@ -211,6 +247,11 @@ class Recorder(OperationMode):
         generator = generator or torch.default_generator
         if all(generator._cdata != known._cdata for known in self.generators):
             self.generators[generator] = generator.get_state()
+
+
+@cache
+def _draws(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
 
 
 @cache
@@ -287,7 +328,11 @@ class _Functions(Draws):
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """torch's own takes the least and the greatest value into Python."""
-    if num_classes < 0 or tensor.dtype is not torch.int64 or not ((tensor >= 0) & (tensor < num_classes)).all():
+    if (
+        num_classes < 0
+        or tensor.dtype is not torch.int64
+        or not ((tensor >= 0) & (tensor < num_classes))._is_all_true()
+    ):
         return torch.nn.functional.one_hot(tensor, num_classes)
     return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long()
 

@@ -1,6 +1,7 @@
 """One recording made ready to stand in for calls, with all that has to hold for it to be right."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -24,25 +25,25 @@ class Replay:
     def __init__(
         self, real: Take, watch: Watch, variables: Collection[Variable], runner: Callable[[Program, Take], Any]
     ) -> None:
-        """`real` has just run. Everything is left as it left it, and `first_result` is what it returned."""
+        """`real` has just run. It is undone and replayed, and `first_result` is what the replay returns."""
         self.watch, self.pins = watch, dict[Variable, str]()
-        self._effects, self._answers = real.recorder.effects, real.recorder.answers
-        program, take = real.program(), real
-        redo = real.recorder.undo()
+        self._effects, self._memories = real.recorder.effects, real.recorder.seen_memories
+        self._function, self._device = real.function, real.recorder.device
+        restore = real.recorder.undo()
         try:
-            if variables or real.recorder.reads_items:
-                take, program = self._with_variables(real, variables)
-            self.runner = runner(program, take)
-            self.program, self._identity = program, _identity(program)
+            take, program = self._compiled(real, variables, runner)
+            self.program, self._identity, self._answers = program, _identity(program), take.recorder.answers
+            self.writes = take.writes() if real.recorder.is_draft else []
             expected = [_as_tensor(x, y) for x, y in zip(real.outputs(), take.outputs(), strict=True)]
             shapes = [(value.shape, value.dtype) for value in program.results]
             devices = [x.device for x in expected if x is not None]
             self.results = ResultPool(
                 lambda: [torch.empty(s, dtype=t, device=d) for (s, t), d in zip(shapes, devices, strict=True)]
             )
-            results = self._checked(real, take, [x for x in expected if x is not None], redo)
-        finally:
-            redo()
+            results = self._checked(real, take, [x for x in expected if x is not None], restore)
+        except BaseException:
+            restore()
+            raise
         watch.add_tensors(program.outside)
         self.variables = {*take.places, *take.positions}
         self.changed, self.unpack = watch.test(take.places), unpacker(take)
@@ -53,8 +54,7 @@ class Replay:
         # For audits. Aliases, so that the caller's own tensors can go.
         self.arguments = map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, take.arguments)
         self._grads = {parameter: None if grad is None else grad.detach() for parameter, grad in take.old_grads.items()}
-        self._function, self._order = take.function, [*take.positions, *take.places]
-        self._device = real.recorder.device
+        self._order = [*take.positions, *take.places]
 
     def __call__(self, arguments: tuple) -> Any:
         tensors = self.unpack(arguments)
@@ -71,7 +71,7 @@ class Replay:
                 parameter.grad = grad
             if self.changed() or self.unpack(self.arguments) is None:
                 return True  # it is not in use
-            take = Take(self._function, self.arguments, Recorder(self._device, True, self._answers), self._order)
+            take = Take(self._function, self.arguments, self._recorder(self._answers), self._order)
             return _identity(take.rehearse(self._effects)) == self._identity
         except NotCapturable:
             return False
@@ -79,14 +79,36 @@ class Replay:
             for parameter, grad in grads.items():
                 parameter.grad = grad
 
+    def _recorder(self, answers: Sequence[bool] = ()) -> Recorder:
+        recorder = Recorder(self._device, True, answers)
+        recorder.given_memories = list(self._memories)
+        return recorder
+
+    def _compiled(self, real: Take, variables: Collection[Variable], runner: Callable) -> tuple[Take, Program]:
+        if real.recorder.is_draft:
+            with suppress(NotCapturable):  # then its loops are recorded step by step
+                take, program = self._with_variables(real, variables)
+                self.runner = runner(program, take)
+                return take, program
+            self._memories = []
+        if variables or real.recorder.reads_items or real.recorder.is_draft:
+            take, program = self._with_variables(real, variables)
+        else:
+            take, program = real, real.program()
+        self.runner = runner(program, take)
+        return take, program
+
     def _with_variables(self, real: Take, variables: Collection[Variable]) -> tuple[Take, Program]:
         """The call again, with stand-ins for the variables. Any that it needs bare goes back to being watched."""
-        recorder = Recorder(real.recorder.device, follows_items=True)
+        recorder = self._recorder()
         take = Take(real.function, real.arguments, recorder, variables)
         try:
             program = take.rehearse(self._effects)
         except Exception as error:  # Python may do anything with a number, and fail in any way with a stand-in
-            recorder.pins |= dict.fromkeys(variables or [FROM_TENSOR], str(error).splitlines()[0])
+            cause = str(error).partition("\n")[0]
+            if not variables and (isinstance(error, NotCapturable) or not real.recorder.reads_items):
+                raise NotCapturable(cause) from error
+            recorder.pins |= dict.fromkeys(variables or [FROM_TENSOR], cause)
         if stored := self.watch.differences():
             self.watch.restore()
             recorder.pins |= dict.fromkeys(variables or [FROM_TENSOR], f"`{stored[0].name}`")
@@ -95,32 +117,38 @@ class Replay:
         self.pins |= recorder.pins
         if recorder.pins:
             return self._with_variables(real, [x for x in variables if x not in recorder.pins])
-        self._answers = recorder.answers
         return take, program
 
     @torch.no_grad()
     def _checked(self, real: Take, take: Take, expected: list[Tensor], redo: Callable[[], None]) -> tuple[Tensor, ...]:
-        """Replay the call from the state before it. Returns copies of `expected`, laid out as a replay's results are."""
+        """Replay the call from the state before it. These results stand, so no run depends on when it was recorded."""
         program, results = self.program, self.results.take()
-        operands = program.operands(take.tensors)
+        operands = [tensor.data for tensor in program.operands(take.tensors)]
         written = [operands[list(program.inputs).index(value)] for value in program.writes]
         redo()
         expected = [tensor.clone() for tensor in (*expected, *written)]
         real.recorder.undo()
         olds = [*[None] * len(results.tensors), *(tensor.clone() for tensor in written)]
-        with already_done(self._effects):
-            ran = self.runner.run(take.tensors, results.tensors, results.addresses)
-        got = [*results.tensors, *(tensor.clone() for tensor in written)]
 
-        def run_nudged(nudged: Callable[[Tensor], Tensor]) -> list[Tensor]:
-            real.recorder.undo()
-            with already_done(self._effects):
-                return program.run([nudged(tensor) for tensor in operands], branching=False)
+        def run(nudged: Callable[[Tensor], Tensor] | None = None) -> list[Tensor]:
+            moved = [(x, x.clone()) for x in operands if nudged and x.is_floating_point() and 0 not in x.stride()]
+            try:
+                for tensor, old in moved:
+                    tensor.copy_(nudged(old) if nudged else old)
+                with already_done(self._effects):
+                    ran = self.runner.run(take.tensors, results.tensors, results.addresses)
+                self.runner.effects_done = []
+                return [tensor.clone() for tensor in (*results.tensors, *written)] if ran else []
+            finally:
+                for tensor, old in moved:
+                    tensor.copy_(old)
+                real.recorder.undo()
 
-        if not ran or not agree(got, expected, olds, run_nudged):
+        if len(got := run()) != len(expected) or not agree(got, expected, olds, run):
             raise NotCapturable("its replay disagrees with PyTorch")
-        for result, tensor in zip(results.tensors, expected, strict=False):
-            result.copy_(tensor)
+        redo()
+        for target, tensor in zip((*results.tensors, *written), got, strict=True):
+            target.copy_(tensor)
         return results.tensors
 
 

@@ -9,8 +9,8 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from a2c_runtime.capture.calls.words import comparer, layout
 from a2c_runtime.capture.python_state import tensor_test
-from a2c_runtime.capture.words import comparer, layout
 
 MOST_KEPT = 4
 _storage_uses = torch._C._storage_Use_Count

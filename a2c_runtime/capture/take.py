@@ -69,9 +69,9 @@ class Take:
         return leaves((self.returned, list(self.new_grads.values())))
 
     def writes(self) -> list[Write]:
-        """Gradients are left out."""
+        """Gradients are left out. A draft cannot tell its own tensors from others, and has none."""
         recorder, writes = self.recorder, []
-        for value, line in recorder.write_lines.items():
+        for value, line in () if recorder.is_draft else recorder.write_lines.items():
             position = recorder.arguments.get(value)
             tensor = recorder.memories.inputs[value] if position is None else self.tensors[position]
             if not any(tensor is grad for grad in self.old_grads.values()):

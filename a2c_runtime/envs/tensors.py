@@ -168,7 +168,7 @@ class TensorEnvs:
 
 def _is_finite(tensor: Tensor) -> bool:
     """Under capture this is a check in compiled code. Asking a GPU would mean waiting for it."""
-    return not (tensor.is_cpu and tensor.is_floating_point()) or bool((tensor.abs() < math.inf).all())
+    return not (tensor.is_cpu and tensor.is_floating_point()) or bool((tensor.abs() < math.inf)._is_all_true())
 
 
 def autoreset_mode(envs: VectorEnv) -> AutoresetMode:

@@ -43,7 +43,9 @@ class Run:
     result: Result
     rollout: Any = None  # the last one's steps
 
-    def __init__(self, args: RunArgs, env: EnvSource = None, callback: Callback | None = None) -> None:
+    def __init__(
+        self, args: RunArgs, env: EnvSource = None, callback: Callback | None = None, eval_env: EnvSource = None
+    ) -> None:
         self._request, self._callback = (args, env), callback
         self._supervisor: Supervisor | None = None
 

@@ -21,7 +21,7 @@ from a2c_runtime.run.progress import Progress
 from a2c_runtime.run.ranks import Ranks
 from a2c_runtime.settings.resolving import notes, resolve
 from a2c_runtime.settings.schema import RunArgs, flag
-from a2c_runtime.spaces import parts_of, storage_dtype
+from a2c_runtime.spaces import action_groups, parts_of, storage_dtype
 
 EnvSource = Callable[[], gym.Env] | VectorEnv | None
 ENV_SETTINGS = ("env_id", "env_kwargs", "wrappers", "frame_stack", "max_episode_steps", "obs_keys", "log_info")
@@ -95,7 +95,12 @@ def open_setup(given: RunArgs, env: EnvSource, has_callback: bool, progress: Pro
     if has_images := any(image_layout(part.space) for part in parts):
         vars(args).update(resolved.for_images)
     torch.default_generator.manual_seed(derived_seed(args.seed, WEIGHTS))
-    lines = notes(args, resolved, has_images)
+    lines = notes(
+        args,
+        resolved,
+        has_images,
+        continuous_actions=any(not group.options for group in action_groups(envs.vector_env.single_action_space)),
+    )
     return Setup(
         created, args, resolved.first_settings, lines, resumed, device, threads, ranks, capture, env, envs, copies, seed
     )

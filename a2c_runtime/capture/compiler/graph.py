@@ -14,6 +14,7 @@
 | product | a, b[, bias] | [rows, *inner, *places] and [*inner, columns] give [rows, columns, *places] |
 | check | condition | (the replay is abandoned unless it holds throughout) |
 | torch, result | the node's operands; a torch primitive | the node's position; which of its outputs |
+| carried | the output that starts it | (the memories of a loop over time: see recurrences.py) |
 | total | x | (`x`, once the parts that tiles made of it are combined) |
 | output, write | x | where it goes; a write is to an input, and comes last of all |
 """

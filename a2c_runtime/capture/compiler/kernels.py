@@ -7,10 +7,10 @@ from functools import reduce
 import numpy as np
 import torch
 
+from a2c_runtime.capture.calls.machine_code import object_file
 from a2c_runtime.capture.compiler.code import Code, element_layout, neutral, offset_in, scratch_strides
 from a2c_runtime.capture.compiler.graph import Graph, Primitive, resized
 from a2c_runtime.capture.compiler.lowering import lower
-from a2c_runtime.capture.compiler.machine_code import object_file
 from a2c_runtime.capture.compiler.plan import (
     CONSTANTS,
     FIRST_ARGUMENT,
@@ -21,6 +21,7 @@ from a2c_runtime.capture.compiler.plan import (
     Plan,
     TorchCall,
 )
+from a2c_runtime.capture.compiler.recurrences import Recurrence, cycle, with_weights_turned
 from a2c_runtime.capture.compiler.stages import TORCH, Stage, Staging, depth_first
 from a2c_runtime.capture.compiler.tiles import (
     Rows,
@@ -62,14 +63,20 @@ class _Planner:
         primitives = needed(translation.graph.primitives, roots, lambda x: x.operands)
         self.given = [x for x in primitives if x.kind == "input" and FIRST_ARGUMENT <= x.setting.slot < first_result]
         self.given += [x for x in primitives if x.kind == "result" and x.operands[0].setting in self.direct]
-        self.tiles = find_tiles(primitives, self.given)
-        primitives = with_totals(primitives, self.tiles)
+        self.loops = list(translation.loops.values())
+        self.tiles = find_tiles(
+            primitives, self.given, {x: loop.rows for loop in self.loops for x in (loop.carried, *loop.inputs)}
+        )
+        cycles = [(loop, cycle(loop, primitives, self.tiles)) for loop in self.loops]
+        primitives = with_totals(with_weights_turned(primitives, self.tiles) if self.loops else primitives, self.tiles)
         self.sizes = {count: self._tile_size(count) for count in {tiled.batch for tiled in self.tiles.values()}}
-        self.staging = Staging(primitives, roots, self.tiles, self._layout)
+        self.staging = Staging(primitives, roots, self.tiles, self._layout, cycles)
         self.stage_of = {x: n for n, stage in enumerate(self.staging.stages) for x in stage.members}
 
         self.constants, self.buffers = bytearray(), dict[int, int]()
         self.places: dict[Primitive, Place] = {}
+        for loop in self.loops:
+            self._place_memories(loop)
         from_torch = [self.place(x).slot for x in primitives if x.kind == "result"]  # any may be a view
         slots = [place.slot for place in inputs.values()]
         self.aliases = {
@@ -90,8 +97,7 @@ class _Planner:
                 steps.append(self._loops(stage))
         ir = "\n".join([*self.declarations, *self.code])
         code = object_file(ir, lambda: ir) if self.code else b""
-        can_fail = self.has_checks or any(isinstance(step, TorchCall) for step in steps)
-        facts = self.keys, can_fail, self._keeps_rows_apart(steps), self.scratch_bytes
+        facts = self.keys, self._keeps_rows_apart(steps), self.scratch_bytes
         return Plan(steps, self.slots, self.buffers, bytes(self.constants), *facts, code)
 
     def _roots(self, translation: Translation, first_result: int, inputs: dict[Value, Place]) -> list[Primitive]:
@@ -126,7 +132,11 @@ class _Planner:
 
     def is_kept_in_tiles(self, x: Primitive) -> bool:
         """Then it is stored as tiles have it, with the rows last."""
-        return x in self.stage_of and all(self.staging.stays_in_tile(x, rows) for _, rows in self.staging.readers[x])
+        return (
+            not self.loops
+            and x in self.stage_of
+            and all(self.staging.stays_in_tile(x, rows) for _, rows in self.staging.readers[x])
+        )
 
     def is_in_parts(self, x: Primitive) -> bool:
         return x in self.tiles and self.tiles[x].rows is None
@@ -153,6 +163,13 @@ class _Planner:
         if x.kind not in ("result", "output"):
             self.buffers[self.slots - 1] = size * itemsize
         return place
+
+    def _place_memories(self, loop: Recurrence) -> None:
+        whole, step, slot = loop.carried.size, loop.start.size, self._slot()
+        self.buffers[slot] = (whole + step) * getattr(torch, loop.carried.dtype).itemsize
+        offsets = (whole, step, 0) if loop.backwards else (0, 0, step)
+        for x, offset in zip((loop.start, loop.carried, loop.store), offsets, strict=True):
+            self.places[x] = Place(slot, contiguous_strides(x.shape), offset)
 
     def _slot(self) -> int:
         self.slots += 1
@@ -199,6 +216,9 @@ class _Planner:
     def _loops(self, stage: Stage) -> Loops:
         if not stage.kind:
             return Loops((self._kernel(stage, 0),) * 2)
+        if loop := stage.loop:
+            size = loop.start.shape[0] // loop.lanes
+            return Loops((self._kernel(stage, size),) * 2, stage.kind, size, loop.lanes, True, loop.backwards)
         size = self.sizes[stage.kind]
         full, rest = self._kernel(stage, size), stage.kind % size
         kernels = full, self._kernel(stage, rest) if rest else full
@@ -206,7 +226,7 @@ class _Planner:
 
     def _kernel(self, stage: Stage, size: int) -> str:
         code, name = Code(self.width), f"kernel{len(self.code)}"
-        lower(_Kernel(self, stage, size).graph, code, self.aliases, self.has_checks)
+        lower(_Kernel(self, stage, size).graph, code, self.aliases, self.has_checks, along_columns=bool(self.loops))
         text, scratch_bytes = code.function(name)
         self.code.append(text)
         self.declarations |= code.declarations
@@ -219,10 +239,14 @@ class _Kernel:
 
     def __init__(self, planner: _Planner, stage: Stage, size: int) -> None:
         self.planner, self.staging, self.size, self.graph = planner, planner.staging, size, Graph()
+        self.full_size = size if stage.loop else planner.sizes.get(stage.kind, 0)
         self.values: dict[tuple[Primitive, Rows | None], Primitive] = {}
         for x in stage.members:
             tiled = planner.tiles.get(x)
             rows = tiled and tiled.rows
+            if x.kind == "carried":
+                self.values[x, rows] = self._input(x, planner.place(x), rows)
+                continue
             operands = self._operands(x)
             if x.kind == "check":
                 operands[0].check()
@@ -285,7 +309,7 @@ class _Kernel:
         step = strides[axis] * rows.inner
         strides = (step, *strides[:axis], step * rows.batch, *strides[axis:])
         shape = (self.size, *shape[:axis], rows.outer(shape), *resized(shape, axis, rows.inner)[axis:])
-        return shape, place._replace(strides=strides, tile_step=step * self.planner.sizes[rows.batch])
+        return shape, place._replace(strides=strides, tile_step=step * self.full_size)
 
     def _store(self, kind: str, value: Primitive, shape: tuple[int, ...], place: Place, rows: Rows | None) -> None:
         shape, place = self._sliced(shape, place, rows)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from a2c_runtime.capture.compiler import loops
 from a2c_runtime.capture.compiler.arithmetic import cast, compare
 from a2c_runtime.capture.compiler.code import Buffer, Code, Vector, View, offset_in
@@ -12,20 +14,24 @@ from a2c_runtime.capture.compiler.graph import VIEWS, Graph, Primitive, viewed
 from a2c_runtime.capture.compiler.loops import Expression, Formula, in_memory, rearranged, terms, views_in, write
 from a2c_runtime.capture.compiler.operations import OPERATIONS
 from a2c_runtime.capture.compiler.plan import FAULT, Place
+from a2c_runtime.capture.compiler.recurrences import LEAST_COLUMNS
 from a2c_runtime.capture.program import needed
 
 LONGEST_FORMULA = 80  # terms
 
 
-def lower(graph: Graph, code: Code, aliases: dict[Any, list[Any]], can_fail: bool) -> None:
-    """`aliases` has the slots that may overlap each one that is written. After a failed check, none is."""
-    lowering = _Lowering(needed(graph.primitives, graph.roots, lambda x: x.operands), code)
+def lower(graph: Graph, code: Code, aliases: dict[Any, list[Any]], can_fail: bool, along_columns: bool = False) -> None:
+    """`aliases` has the slots that may overlap each one that is written. After a failed check, none is.
+
+    With `along_columns`, activations lie row by row, and not batch-last.
+    """
+    lowering = _Lowering(needed(graph.primitives, graph.roots, lambda x: x.operands), code, along_columns)
     lowering.write_inputs([x for x in graph.roots if x.kind == "write"], aliases, can_fail)
 
 
 class _Lowering:
-    def __init__(self, primitives: Sequence[Primitive], code: Code) -> None:
-        self.code, self.values = code, dict[Primitive, Expression]()
+    def __init__(self, primitives: Sequence[Primitive], code: Code, along_columns: bool) -> None:
+        self.code, self.values, self._along_columns = code, dict[Primitive, Expression](), along_columns
         self._copies: dict[tuple[Primitive, int], View] = {}
         self._fault = code.operand(Place(FAULT, ()), (), "bool")
         shared = _shared(primitives)
@@ -146,11 +152,28 @@ class _Lowering:
     def _product(self, x: Primitive) -> View:
         a, b, *rest = x.operands
         bias = self.values[rest[0]] if rest else None
+        if self._along_columns and x.ndim == 2 and a.size == a.shape[0] * a.shape[-1]:
+            if x.shape[1] >= LEAST_COLUMNS:  # the transposed product, along its rows
+                left, right = (
+                    _as_matrix(self._along(b, b.ndim - 1), 0),
+                    _as_matrix(in_memory(self.code, self.values[a]), 1),
+                )
+                turned = (rearranged(y, np.transpose) if y else None for y in (left, right, bias))
+                return rearranged(loops.product_along_rows(self.code, *turned), np.transpose)  # type: ignore[arg-type]
+            if x.setting and x.shape[0] >= LEAST_COLUMNS:
+                left, right = _as_matrix(self._along(a, 0), 1), _as_matrix(in_memory(self.code, self.values[b]), 0)
+                return loops.product_along_rows(self.code, left, right, bias)
+            return loops.product_along_inner(self.code, self._along(a, a.ndim - 1), self._along(b, b.ndim - 2), bias)
         # A weight's gradient sums over the batch, which is the axis that activations lie along.
         over_rows = a.ndim == 2 and a.kind == "permute" and self._best_axis(self.values[a]) == 1
         if x.setting or over_rows or (a.ndim == 2 and a.shape[0] < loops.SHORTEST_BATCH):
             return loops.product_along_inner(self.code, self._along(a, a.ndim - 1), self._along(b, b.ndim - 2), bias)
         return loops.product_along_rows(self.code, self._along(a, 0), in_memory(self.code, self.values[b]), bias)
+
+
+def _as_matrix(x: View, axis: int) -> View:
+    """Without the axis of size 1 that a sum over a tile's rows has."""
+    return x if len(x.shape) == 2 else View(x.buffer, x.layout.squeeze(axis))
 
 
 def _shared(primitives: Sequence[Primitive]) -> set[Primitive]:

@@ -23,6 +23,7 @@ class Loops(NamedTuple):
     tile_size: int = 1
     lanes: int = 1
     is_worth_threads: bool = False
+    backwards: bool = False  # a lane's tiles run from the last to the first
 
     @property
     def tiles(self) -> int:
@@ -53,7 +54,6 @@ class Plan(NamedTuple):
     buffers: dict[int, int]  # bytes, by slot
     constants: bytes
     keys: int  # random words to draw before the first step
-    can_fail: bool
     keeps_rows_apart: bool  # row n of every result and effect depends on row n of the arguments and effects alone
     scratch_bytes: int
     code: bytes

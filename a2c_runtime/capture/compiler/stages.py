@@ -3,17 +3,18 @@
 Each primitive goes into the latest stage that it can, so that activations are made in the stage that uses them.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from a2c_runtime.capture.compiler.graph import VIEWS, Primitive, viewed
+from a2c_runtime.capture.compiler.recurrences import Recurrence
 from a2c_runtime.capture.compiler.tiles import Needs, Rows, Tiled, needs_for
 
 SMALL, LONGEST_SMALL_CHAIN = 256, 64  # elements and operations that are cheaper to compute again than to hand over
-WHOLE, TORCH = 0, -1  # any other kind of stage is the number of rows that it tiles
+WHOLE, TORCH, CYCLE = 0, -1, -2  # any other kind of stage is the number of rows that it tiles
 
 Read = tuple[Primitive, Rows | None]
 
@@ -21,6 +22,7 @@ Read = tuple[Primitive, Rows | None]
 class Stage(NamedTuple):
     kind: int
     members: list[Primitive]
+    loop: Recurrence | None = None  # if its tiles are that loop's steps
 
 
 class Staging:
@@ -30,6 +32,7 @@ class Staging:
         roots: Sequence[Primitive],
         tiles: dict[Primitive, Tiled],
         layout_of: Callable[[Primitive], np.ndarray],
+        cycles: Sequence[tuple[Recurrence, list[Primitive]]],
     ) -> None:
         """`layout_of` gives the strides that a primitive has when it lies whole in memory."""
         self.tiles, self.layout_of = tiles, layout_of
@@ -43,7 +46,11 @@ class Staging:
                 for source, rows in sources[x]:
                     wanted.add(source)
                     self.readers[source].append((x, rows))
-        self.stages = self._schedule(sources)
+        self._cycles = {
+            loop.store: Stage(loop.rows.batch, [x for x in reversed(sources) if x in set(members)], loop)
+            for loop, members in cycles
+        }
+        self.stages = self._schedule(_with_cycles_as_one(sources, self._cycles))
 
     def needs(self, x: Primitive) -> Needs:
         return self.tiles[x].needs if x in self.tiles else [None] * len(x.operands)
@@ -93,28 +100,46 @@ class Staging:
         return list(dict.fromkeys(source for read in wanted for source in self._reads[read]))
 
     def _kind(self, x: Primitive) -> int:
+        if x in self._cycles:
+            return CYCLE
         return TORCH if x.kind in ("torch", "result") else self.tiles[x].batch if x in self.tiles else WHOLE
 
     def _schedule(self, sources: dict[Primitive, list[Read]]) -> list[Stage]:
         """From the end, as `sources` is. Tiles are chosen last, so that as few tiled stages as possible come of it."""
         distance = {x: n for n, x in enumerate(sources)}
-        readers_left = {x: len(self.readers[x]) for x in sources}
+        readers_left = Counter(source for reads in sources.values() for source, _ in reads)
         stages, ready = [], [x for x in sources if not readers_left[x]]
         while ready:
             kinds = [self._kind(x) for x in sorted(ready, key=distance.__getitem__)]
-            kind = WHOLE if WHOLE in kinds else TORCH if TORCH in kinds else kinds[0]
-            members = [x for x in ready if self._kind(x) == kind]
-            ready = [x for x in ready if self._kind(x) != kind]
+            kind = next(kind for kind in (WHOLE, TORCH, CYCLE, kinds[0]) if kind in kinds)
+            members = [x for x in ready if self._kind(x) == kind][: 1 if kind == CYCLE else None]
+            ready = (
+                [x for x in ready if x not in members] if kind == CYCLE else [x for x in ready if self._kind(x) != kind]
+            )
             across_tiles = set()  # what this stage needs more of than its own tile
             for member in members:  # which grows
                 for x, rows in (read for read in sources[member] if read[0] in sources):
-                    if kind > WHOLE and not self.stays_in_tile(x, rows):
+                    if kind == CYCLE or (kind > WHOLE and not self.stays_in_tile(x, rows)):
                         across_tiles.add(x)
                     readers_left[x] -= 1
                     if not readers_left[x]:
                         (members if self._kind(x) == kind and x not in across_tiles else ready).append(x)
-            stages.append(Stage(kind, sorted(members, key=distance.__getitem__, reverse=True)))
+            stages.append(
+                self._cycles.get(members[0]) or Stage(kind, sorted(members, key=distance.__getitem__, reverse=True))
+            )
         return stages[::-1]
+
+
+def _with_cycles_as_one(
+    sources: dict[Primitive, list[Read]], cycles: dict[Primitive, Stage]
+) -> dict[Primitive, list[Read]]:
+    """Each cycle's key stands for all its members."""
+    key_of = {x: key for key, stage in cycles.items() for x in stage.members}
+    joined: dict[Primitive, list[Read]] = {}
+    for x, reads in sources.items():
+        key, renamed = key_of.get(x, x), ((key_of.get(source, source), rows) for source, rows in reads)
+        joined.setdefault(key, []).extend(read for read in renamed if read[0] is not key)
+    return joined
 
 
 def depth_first(
@@ -137,7 +162,7 @@ def _derivable(primitives: Sequence[Primitive], tiles: Container[Primitive]) -> 
     for x in primitives:
         chain = (x.kind not in VIEWS) + sum(chains.get(operand, 0) for operand in set(x.operands))
         is_cheap = max(y.size for y in (x, *x.operands)) <= SMALL and chain <= LONGEST_SMALL_CHAIN
-        is_pure = x.operands and x.kind not in ("torch", "result", "check", "output", "write")
+        is_pure = x.operands and x.kind not in ("torch", "result", "check", "output", "write", "carried")
         if x.kind in VIEWS or (is_cheap and is_pure and x not in tiles):
             chains[x] = chain
     return set(chains)

@@ -110,12 +110,18 @@ def work(x: Primitive) -> int:
     return 0 if x.kind in VIEWS or not x.operands else 2 * max(y.size for y in (x, *x.operands))
 
 
-def find_tiles(primitives: Sequence[Primitive], arguments: Sequence[Primitive]) -> dict[Primitive, Tiled]:
+def find_tiles(
+    primitives: Sequence[Primitive], arguments: Sequence[Primitive], of_loops: dict[Primitive, Rows]
+) -> dict[Primitive, Tiled]:
     """The rows to follow are the arguments' first axis, or their first two where the function joins those."""
     joined = [x for x in primitives if x.kind == "reshape" and x.operands[0] in arguments and _joins_two_axes(x)]
     pairs = {x.operands[0].shape[:2] for x in joined}
     choices = [[*joined, *(x for x in arguments if x.shape[:2] not in pairs)]] * bool(joined) + [arguments]
-    tiles = max((_worthwhile(primitives, batches) for batches in choices), key=_work_in_products)
+    if of_loops:  # their rows are the ones to follow, whatever the arguments are
+        tiles = follow_rows(primitives, of_loops)
+        tiles |= {x: Tiled(rows.batch, rows, [None]) for x, rows in of_loops.items() if x.kind == "carried"}
+    else:
+        tiles = max((_worthwhile(primitives, batches) for batches in choices), key=_work_in_products)
     _pull_in(primitives, tiles)
     return tiles
 
@@ -132,9 +138,11 @@ def _work_in_products(tiles: dict[Primitive, Tiled]) -> int:
 def _worthwhile(primitives: Sequence[Primitive], batches: Sequence[Primitive]) -> dict[Primitive, Tiled]:
     seeds = {x: Rows(x.shape[0], 0) for x in batches if x.ndim and x.shape[0] >= 2 * SMALLEST_TILE}
     totals = Counter[int]()
-    for x, tiled in _forward(primitives, seeds).items():
+    for x, tiled in follow_rows(primitives, seeds).items():
         totals[tiled.batch] += work(x)
-    return _forward(primitives, {x: rows for x, rows in seeds.items() if totals[rows.batch] >= LEAST_WORK_A_ROW * rows.batch})
+    return follow_rows(
+        primitives, {x: rows for x, rows in seeds.items() if totals[rows.batch] >= LEAST_WORK_A_ROW * rows.batch}
+    )
 
 
 def with_totals(primitives: Sequence[Primitive], tiles: dict[Primitive, Tiled]) -> list[Primitive]:
@@ -149,7 +157,7 @@ def with_totals(primitives: Sequence[Primitive], tiles: dict[Primitive, Tiled]) 
     return split
 
 
-def _forward(primitives: Sequence[Primitive], seeds: dict[Primitive, Rows]) -> dict[Primitive, Tiled]:
+def follow_rows(primitives: Sequence[Primitive], seeds: dict[Primitive, Rows]) -> dict[Primitive, Tiled]:
     known, tiles = dict(seeds), {}
     for x in (x for x in primitives if x not in seeds):
         operands = x.operands[0].operands if x.kind == "result" else x.operands

@@ -13,9 +13,10 @@ from a2c_runtime.capture.compiler import layers  # noqa: F401  its rules, and th
 from a2c_runtime.capture.compiler.code import TYPES, Unsupported
 from a2c_runtime.capture.compiler.graph import Graph, Primitive
 from a2c_runtime.capture.compiler.plan import KEYS, Place
+from a2c_runtime.capture.compiler.recurrences import Recurrence
 from a2c_runtime.capture.compiler.rules import RULES, Out
 from a2c_runtime.capture.effects import Effect, FixedEffect
-from a2c_runtime.capture.program import Node, NotCapturable, Program, Value, other_results
+from a2c_runtime.capture.program import Node, NotCapturable, Program, Value, carried, handed_on, other_results
 from a2c_runtime.capture.recording import Recorder
 
 # These take their formulas from torch's own definitions in terms of simpler operations.
@@ -40,11 +41,14 @@ class Translation:
         self.graph = Graph()
         self.keys = 0  # random words that are drawn before the first step
         self.declined: dict[int, str] = {}  # why each node that is left to torch is, by its position
+        self.loops: dict[Primitive, Recurrence] = {}
         self._with_torch: set[Primitive] = set()
         self._feed_heavy = _feeding_heavy_operations(program)
         self._last_effect: Primitive | None = None
         self._convolves = _has_only_simple_images(program)
-        effects = Counter(node.op for node in program.nodes if isinstance(node.op, FixedEffect))
+        effects = Counter(
+            node.op for node in program.nodes if isinstance(node.op, FixedEffect) and _has_known_types(node)
+        )
         self.direct = {n for n, node in enumerate(program.nodes) if effects[node.op] == 1}  # others work on copies
         pairs = zip(program.inputs, inputs, strict=True)
         known = self._start(program, [self._new("input", [], value, setting) for value, setting in pairs])
@@ -59,6 +63,8 @@ class Translation:
         if is_key(node) and not self._last_effect:  # so all of them can be drawn ahead, at once
             self.keys += 2
             return [self.graph.add("input", [], (2,), "int32", Place(KEYS, (1,), self.keys - 2))]
+        if node.op in (carried, handed_on):
+            return self._tied(position, node, *node.wired(operands)[0])
         roots = len(self.graph.roots)
         try:
             return self._compiled(node, operands)
@@ -66,6 +72,18 @@ class Translation:
             self.declined[position] = str(reason)
             del self.graph.roots[roots:]
             return self._left_to_torch(position, node, operands)
+
+    def _tied(self, position: int, node: Node, x: Primitive, other: Any, rest: Any) -> list[Primitive]:
+        if x.dtype not in TYPES:
+            raise NotCapturable(f"its memory is of {x.dtype}")
+        if node.op is carried:
+            start = self.graph.add("output", [x], x.shape, x.dtype, (position, "start"))
+            memories = self._new("carried", [start], node.outputs[0], position)  # type: ignore[arg-type]
+            self.loops[memories] = Recurrence(start, memories, start, rest, other, [])
+            return [memories]
+        self.graph.roots.append(store := self.graph.add("output", [other], x.shape, x.dtype, (position, "store")))
+        self.loops[x] = self.loops[x]._replace(store=store, outputs=rest)
+        return []
 
     def _left_to_torch(self, position: int, node: Node, operands: list[Primitive]) -> list[Any]:
         earlier: list[Primitive] = []
@@ -156,6 +174,10 @@ class Translation:
             known.update(zip(inner.outputs, self._compiled(inner, [known[x] for x in inner.operands]), strict=True))
         found = dict(zip(wanted, (known[value] for value in program.results), strict=True))
         return _fitted(outs, [found.get(n) for n in range(len(outs))])
+
+
+def _has_known_types(node: Node) -> bool:
+    return all(value and dtype_name(value.dtype) in TYPES for value in (*node.operands, *node.outputs))
 
 
 def is_key(node: Node) -> bool:

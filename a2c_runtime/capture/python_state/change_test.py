@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from a2c_runtime.capture.calls.words import Layout, comparer, layout
 from a2c_runtime.capture.python_state.places import ABSENT, Entry, Place, Slot, attributes, keys
 from a2c_runtime.capture.python_state.tensors import address, form, hook_tables, hooks, quick_test
-from a2c_runtime.capture.words import Layout, comparer, layout
 
 MOST_ENTRIES_WRITTEN_OUT = 2  # with more, the dict's version is quicker
 OFTEN = 5  # false alarms, after which writing out a test pays

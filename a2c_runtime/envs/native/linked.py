@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from a2c_runtime.capture import calls
-from a2c_runtime.capture.compiler.machine_code import Call
+from a2c_runtime.capture.calls import joining
+from a2c_runtime.capture.calls.machine_code import Call
 from a2c_runtime.envs.episodes import Episodes
 
 
@@ -22,7 +22,7 @@ class LinkedSteps:
 
     def calls(self, rows: slice, step: int, fault: int) -> list[Call]:
         record = [array[rows] for array in (*self._outputs, *(history[step] for history in self._history))]
-        return [calls.from_numba(self._envs.kernel.address, fault, self._envs.table(rows, record), self)]
+        return [joining.from_numba(self._envs.kernel.address, fault, self._envs.table(rows, record), self)]
 
     def finish(self, steps: int) -> None:
         self._episodes.add(*self._histories[steps])

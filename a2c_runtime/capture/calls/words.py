@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from a2c_runtime.capture.calls import glue
+from a2c_runtime.capture.calls.joining import glue
 
 WORD = 8
 _SEARCHED = 22  # words; a TensorImpl has at least so many

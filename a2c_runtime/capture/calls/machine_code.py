@@ -10,7 +10,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
 
-from a2c_runtime.capture.cache import cached
+from a2c_runtime.capture.calls.cache import cached
 
 
 class Scratch(threading.local):

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from a2c_runtime.capture.calls import address_of, glue, in_turn, listed
-from a2c_runtime.capture.compiler.machine_code import Call, Scratch, foreign
+from a2c_runtime.capture.calls.joining import address_of, glue, in_turn, listed
+from a2c_runtime.capture.calls.machine_code import Call, Scratch, foreign
 
 WORTH_A_THREAD = 300e-6  # seconds of work; waking a thread and putting it to sleep take a good part of that
 PATIENCE = 2000  # times that an idle helper offers its core to others before it sleeps: under a millisecond
@@ -22,7 +22,7 @@ class Workers:
             give_way = ctypes.windll.kernel32.SwitchToThread
         else:
             give_way = ctypes.CDLL(None).sched_yield
-        self._board = (ctypes.c_int64 * 8)(0, 0, 0, address_of(give_way), PATIENCE)  # laid out in compiler/glue.py
+        self._board = (ctypes.c_int64 * 8)(0, 0, 0, address_of(give_way), PATIENCE)  # laid out in glue.py
         self._scratches, self._slots = [Scratch(0)] * threads, (ctypes.c_int64 * threads)()
         self._asleep = list(range(threads - 1))
         self._last_shared, self._streak = 0.0, 0

@@ -31,5 +31,5 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
 @cache
 def _version() -> bytes:
     """Of everything between a recording and its cached form."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     return hashlib.sha256(torch.__version__.encode() + sources).digest()

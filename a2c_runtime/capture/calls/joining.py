@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from a2c_runtime.capture.compiler.machine_code import Call, Scratch, loaded, object_file
+from a2c_runtime.capture.calls.machine_code import Call, Scratch, loaded, object_file
 
 
 def in_turn(calls: Sequence[Call]) -> Call:
@@ -57,7 +57,7 @@ def address_of(function: Any) -> int:
 @cache
 def _glue() -> Any:
     def module() -> str:
-        from a2c_runtime.capture.compiler import glue
+        from a2c_runtime.capture.calls import glue
 
         return glue.module()
 
