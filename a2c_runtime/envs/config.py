@@ -8,6 +8,9 @@ import gymnasium as gym
 
 from a2c_runtime.settings.env_ids import is_godot
 
+EPISODE = "episode"  # the key of `info` under which a monitor gives an episode's return "r" and length "l"
+Transitions = tuple[Any, Any, Any, Any, dict[str, Any]]  # what a vector env's `step` returns
+
 
 @dataclass(frozen=True)
 class EnvConfig:

@@ -11,9 +11,9 @@ from gymnasium.vector.utils import batch_space
 
 from a2c_runtime.base.masks import MASK, as_array
 from a2c_runtime.envs import atari
-from a2c_runtime.envs.python.sync import Step
+from a2c_runtime.envs.config import EPISODE, Transitions
 from a2c_runtime.envs.single import Recipe
-from a2c_runtime.envs.tidy import failure
+from a2c_runtime.envs.tidy import failure, is_score
 from a2c_runtime.errors import UserError, require
 
 
@@ -88,7 +88,7 @@ class Foreign(gym.vector.VectorEnv):
             raise failure(f"{self._name} failed in reset()", error) from error
         return obs, self._short_info(info)
 
-    def step(self, actions: Any) -> Step:
+    def step(self, actions: Any) -> Transitions:
         try:
             obs, rewards, terminated, truncated, info = self.envs.step(copy.deepcopy(actions))
         except Exception as error:
@@ -112,6 +112,8 @@ class Foreign(gym.vector.VectorEnv):
             if key in info:
                 short[key] = info[key] if key == MASK else self._numbers(key)
                 short[f"_{key}"] = info.get(f"_{key}", self._everyone)
+        if is_score(info.get(EPISODE)):
+            short[EPISODE], short[f"_{EPISODE}"] = info[EPISODE], info.get(f"_{EPISODE}", self._everyone)
         return short
 
     def _numbers(self, key: str) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from a2c_runtime.base.masks import MASK, as_array, flat_mask, mask_size
-from a2c_runtime.envs.config import EnvConfig
+from a2c_runtime.envs.config import EPISODE, EnvConfig
 from a2c_runtime.errors import UserError
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -19,7 +19,8 @@ ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiB
 class Tidy(gym.Wrapper):
     """Fresh observations of the space's shape and dtype, float rewards, bool flags and a short `info`.
 
-    Of `info` there remain the action mask, as one flat bool array, and the forwarded keys, as floats.
+    Of `info` there remain the action mask, as one flat bool array, and the forwarded keys and a monitor's
+    score, as floats.
     Any failure becomes a UserError that starts with `name`.
     """
 
@@ -84,6 +85,8 @@ class Tidy(gym.Wrapper):
             for key in self._forwarded:
                 if info.get(key) is not None:
                     short[key] = one_number(info[key], f"info[{key!r}]")
+            if (score := info.get(EPISODE)) is not None and is_score(score):
+                short[EPISODE] = {key: one_number(score[key], f"info[{EPISODE!r}][{key!r}]") for key in "rl"}
             if self._mask_size and info.get(MASK) is not None:
                 short[MASK] = mask = flat_mask(info[MASK], self.action_space)
                 if mask.size != self._mask_size:
@@ -91,6 +94,11 @@ class Tidy(gym.Wrapper):
                         f"its {MASK} has {mask.size} entries, and {self.action_space} needs {self._mask_size}"
                     )
         return short
+
+
+def is_score(value: Any) -> bool:
+    """Whether this is what a monitor leaves in `info`. Some envs keep an episode's number under the same key."""
+    return isinstance(value, dict) and "r" in value and "l" in value
 
 
 def failure(what: str, error: BaseException) -> UserError:

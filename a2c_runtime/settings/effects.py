@@ -23,13 +23,14 @@ def without_effect(args: RunArgs, chosen: Collection[str], facts: dict[str, bool
 
 def _of_runs(args: RunArgs, has_images: bool) -> dict[str, str]:
     on_gpu = args.device != "cpu" if args.device else args.cuda
+    evaluates = args.eval_episodes or args.capture_video
     rules = [
         (("bf16",), not has_images, "without a CNN, and this env gives no images"),
         (("tf32",), not on_gpu, "without --cuda"),
         (("cuda",), args.device == "cpu", "with --device cpu"),
         (("wandb_project_name", "wandb_entity"), not args.track, "without --track"),
         (("eval_every",), args.eval_every and not args.eval_episodes, "with --eval-episodes 0"),
-        (("eval_max_steps",), not (args.eval_episodes or args.capture_video), "with --eval-episodes 0"),
+        (("eval_max_steps", "eval_env_id", "eval_env_kwargs"), not evaluates, "with --eval-episodes 0"),
         (("num_envs",), is_godot(args.env_id), "on a Godot game, which has an env for each of its agents"),
     ]
     return {name: reason for names, holds, reason in rules if holds for name in names}

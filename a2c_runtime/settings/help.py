@@ -15,7 +15,15 @@ FIRST = ("env_id", "algo", "total_timesteps", "seed", "preset", "config")
 LATER = {
     "env": ("env_kwargs", "wrappers", "frame_stack", "max_episode_steps", "obs_keys", "log_info"),
     "speed": ("vector", "runner", "cuda", "device", "tf32", "bf16", "threads"),
-    "evaluation": ("target_return", "eval_episodes", "eval_every", "eval_max_steps", "capture_video"),
+    "evaluation": (
+        "target_return",
+        "eval_episodes",
+        "eval_every",
+        "eval_max_steps",
+        "eval_env_id",
+        "eval_env_kwargs",
+        "capture_video",
+    ),
 }
 
 
@@ -24,8 +32,9 @@ def print_help(cls: type[RunArgs], algo: str | None) -> NoReturn:
 
     kinds, defaults = setting_types(cls), defaults_of(cls)
     algo = algo or defaults.get("algo", "")
-    defaults |= overrides(cls, "algo_defaults", algo) | {"algo": algo, "env_kwargs": ""}
-    kinds = kinds | {"env_kwargs": Annotated[str, tyro.conf.arg(metavar="NAME=VALUE ...")]}
+    pairs = ("env_kwargs", "eval_env_kwargs")
+    defaults |= overrides(cls, "algo_defaults", algo) | {"algo": algo} | dict.fromkeys(pairs, "")
+    kinds = kinds | dict.fromkeys(pairs, Annotated[str, tyro.conf.arg(metavar="NAME=VALUE ...")])
     texts = _docstrings(cls)
 
     def group(title: str, names: list[str]) -> tuple[str, Any, Any]:

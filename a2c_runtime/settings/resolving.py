@@ -108,7 +108,11 @@ def stored_args(cls: type[Args], checkpoint: dict[str, Any]) -> Args:
 
 def refuse_unless_given(stored: RunArgs, given: Collection[str]) -> None:
     """What would import a module or start a program is never taken from a checkpoint alone."""
-    runs_code = {"env_id": names_code(stored.env_id), "wrappers": bool(stored.wrappers)}
+    runs_code = {
+        "env_id": names_code(stored.env_id),
+        "eval_env_id": names_code(stored.eval_env_id or ""),
+        "wrappers": bool(stored.wrappers),
+    }
     for name, value in stored.settings().items():
         if name not in given and runs_code.get(name):
             again = shlex.join(as_flags({name: value}))

@@ -39,7 +39,7 @@ OF_ONE_RUN = {"run_dir", "resume", "auto_resume", "config"}
 # These change what a run reports, and not what it learns.
 REPORTING = {
     *("log_info", "log_every", "quiet", "checkpoint_seconds", "track", "wandb_project_name", "wandb_entity"),
-    *("eval_episodes", "eval_every", "eval_max_steps", "capture_video"),
+    *("eval_episodes", "eval_every", "eval_max_steps", "eval_env_id", "eval_env_kwargs", "capture_video", "keep_every"),
 }
 
 
@@ -111,6 +111,10 @@ class RunArgs(metaclass=_NotesChoices):
     """steps between evaluations during training, which keep best.pt; 0 for only at the end"""
     eval_max_steps: Count = 30_000
     """cut an evaluation episode short here"""
+    eval_env_id: str | None = None
+    """evaluate on this env, such as one with held-out levels; by default, on training's"""
+    eval_env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """arguments for the env that evaluation uses: NAME=VALUE ... or a JSON object"""
 
     exp_name: str = "a2c_vec"
     """a name for the experiment"""
@@ -124,6 +128,8 @@ class RunArgs(metaclass=_NotesChoices):
     """a run folder or checkpoint to take weights and normalisers from"""
     checkpoint_seconds: Annotated[float, Range(0, math.inf, "0 or more")] = 60.0
     """time between checkpoints"""
+    keep_every: Whole = 0
+    """steps between checkpoints that are kept beside the latest; 0 for none"""
     log_every: Whole = 0
     """steps between log lines; 0 for a two-hundredth of the run, and at least 10,000"""
     quiet: bool = False

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from numba import cuda
 
+from a2c_runtime.envs.config import Transitions
 from a2c_runtime.envs.native.compiler import Linker
 from a2c_runtime.envs.native.physics import Physics
 from a2c_runtime.envs.native.vector import NativeEnvs
-from a2c_runtime.envs.python.sync import Step
 
 THREADS_PER_BLOCK = 128
 
@@ -47,7 +47,7 @@ class CudaEnvs(NativeEnvs):
         self._kernel = cuda.jit(kernel_source(advance))
         self.reset()  # compiles and loads the kernel, which cannot happen during a capture
 
-    def step(self, actions: Any) -> Step:
+    def step(self, actions: Any) -> Transitions:
         self.actions.copy_(torch.as_tensor(actions))
         stream = cuda.external_stream(torch.cuda.current_stream(self.device).cuda_stream)
         blocks = -(-self.num_envs // THREADS_PER_BLOCK)

@@ -7,10 +7,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
+from a2c_runtime.envs.config import Transitions
 from a2c_runtime.envs.native.compiler import array_at, compile_for_cpu
 from a2c_runtime.envs.native.physics import Physics
 from a2c_runtime.envs.native.rng import counters
-from a2c_runtime.envs.python.sync import Step
 from a2c_runtime.errors import UserError
 from a2c_runtime.spaces import storage_dtype
 
@@ -108,7 +108,13 @@ class NativeEnvs(gym.vector.VectorEnv):
         )
         self.state, self._rng, elapsed, self.actions, obs, rewards, self._terminated, self._truncated = self._arrays
         self.memory = self.state, self._rng, elapsed, obs, self._terminated, self._truncated  # what steps depend on
-        self._results: Step = obs.reshape(self.observation_space.shape), rewards, self._terminated, self._truncated, {}
+        self._results: Transitions = (
+            obs.reshape(self.observation_space.shape),
+            rewards,
+            self._terminated,
+            self._truncated,
+            {},
+        )
         try:
             self._compile(advance_one(physics))
         except Exception as error:
@@ -140,7 +146,7 @@ class NativeEnvs(gym.vector.VectorEnv):
         self._terminated[:] = True
         return self.step(self.actions)[0], {}
 
-    def step(self, actions: Any) -> Step:
+    def step(self, actions: Any) -> Transitions:
         self.actions[...] = actions
         try:
             self.kernel.call(self._table_address)

@@ -18,8 +18,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import batch_space, create_empty_array
 
+from a2c_runtime.envs.config import Transitions
 from a2c_runtime.envs.python import workers
-from a2c_runtime.envs.python.sync import Buffers, Step, SyncEnvs, check_same_spaces, copy_into
+from a2c_runtime.envs.python.sync import Buffers, SyncEnvs, check_same_spaces, copy_into
 from a2c_runtime.envs.single import Recipe
 
 SPIN_SECONDS = 0.002
@@ -110,7 +111,7 @@ class PoolEnvs(gym.vector.VectorEnv):
         self.run(lambda part: part.reset(seed, options))
         return self._buffers.obs, self._buffers.results()[-1]
 
-    def step(self, actions: Any) -> Step:
+    def step(self, actions: Any) -> Transitions:
         copy_into(self._actions, ..., actions)
         self._exchange(b"", Slice.step)
         return self._buffers.results()

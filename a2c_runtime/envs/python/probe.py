@@ -19,13 +19,13 @@ from a2c_runtime.envs.single import Recipe
 STEPS = 24
 
 
-class Trial(NamedTuple):
+class Findings(NamedTuple):
     digest: str  # of a short seeded rollout, and of the variables in the env's class and module
     step_seconds: float
     uses_global_generator: bool  # then its results depend on which envs share its process
 
 
-def try_out(recipe: Recipe) -> Trial:
+def try_out(recipe: Recipe) -> Findings:
     """Run a new env for a few steps, and leave the global generators as they were."""
     generators: list[Any] = [(random.getstate, random.setstate), (np.random.get_state, np.random.set_state)]
     if torch := sys.modules.get("torch"):
@@ -49,7 +49,7 @@ def try_out(recipe: Recipe) -> Trial:
     finally:
         for (_, restore), state in zip(generators, before, strict=True):
             restore(state)
-    return Trial(digest.hexdigest(), statistics.median(seconds), drew)
+    return Findings(digest.hexdigest(), statistics.median(seconds), drew)
 
 
 def _sample(space: Any, mask: np.ndarray | None) -> Any:

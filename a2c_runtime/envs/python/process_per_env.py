@@ -9,8 +9,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector.async_vector_env import _async_worker
 
+from a2c_runtime.envs.config import Transitions
 from a2c_runtime.envs.python import workers
-from a2c_runtime.envs.python.sync import Step
 from a2c_runtime.envs.single import Recipe
 from a2c_runtime.errors import UserError
 
@@ -33,7 +33,7 @@ class AsyncEnvs(gym.vector.AsyncVectorEnv):
         obs, self._info = super().reset(**options)
         return obs, self._info
 
-    def step(self, actions: Any) -> Step:
+    def step(self, actions: Any) -> Transitions:
         result = super().step(actions)
         self._info = result[-1]
         return result

@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium.vector.utils import create_empty_array
 
 from a2c_runtime.base.masks import MASK, mask_size
+from a2c_runtime.envs.config import EPISODE, Transitions
 from a2c_runtime.errors import UserError
 
-Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 SPARE_INFO_COLUMNS = 16  # memory that is shared with workers cannot grow once they have started
 
 
@@ -25,7 +25,8 @@ class Buffers:
         self.values = {key: allocate((rows,), dtype=np.float64) for key in log_info}
         self.values[MASK] = allocate((rows, mask_size(env.action_space)), dtype=bool)
         self._spare = [allocate((rows,), dtype=np.float64) for _ in range(SPARE_INFO_COLUMNS)]
-        self.given = allocate((rows, len(self.values) + SPARE_INFO_COLUMNS), dtype=bool)
+        self.given = allocate((rows, len(self.values) + SPARE_INFO_COLUMNS + 1), dtype=bool)
+        self._scores = allocate((rows, 2), dtype=np.float64)  # from monitors; the last column of `given` is theirs
         self._columns = {key: column for column, key in enumerate(self.values)}
 
     def add_info_column(self, key: str) -> None:
@@ -41,15 +42,20 @@ class Buffers:
 
     def put_info(self, row: int, info: dict[str, Any]) -> None:
         for key, value in info.items():
-            self.values[key][row] = value
-            self.given[row, self._columns[key]] = True
+            if type(value) is dict:
+                self._scores[row], self.given[row, -1] = (value["r"], value["l"]), True
+            else:
+                self.values[key][row] = value
+                self.given[row, self._columns[key]] = True
 
-    def results(self) -> Step:
-        info = {}
+    def results(self) -> Transitions:
+        info: dict[str, Any] = {}
         if np.count_nonzero(self.given):
             for key, given in zip(self.values, self.given.T, strict=False):
                 if np.count_nonzero(given):
                     info[key], info[f"_{key}"] = self.values[key], given
+            if np.count_nonzero(scored := self.given[:, -1]):
+                info[EPISODE], info[f"_{EPISODE}"] = {"r": self._scores[:, 0], "l": self._scores[:, 1]}, scored
         return self.obs, self.rewards, self.terminated, self.truncated, info
 
 
@@ -74,7 +80,7 @@ class SyncEnvs(gym.vector.SyncVectorEnv):
             self._ended[row] = False
         return self.buffers.obs, self.buffers.results()[-1]
 
-    def step(self, actions: Any) -> Step:
+    def step(self, actions: Any) -> Transitions:
         self.advance(actions)
         return self.buffers.results()
 
