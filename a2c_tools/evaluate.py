@@ -88,6 +88,8 @@ def _watch(policy: Policy, config: EnvConfig, episodes: int, seed: int, max_step
 
 
 def _about_state(policy: Policy, state: np.ndarray, mask: np.ndarray | None) -> tuple[dict[str, Any], list[str]]:
+    if policy.memory_size:
+        raise UserError("--state cannot be used with a policy that has memory: its answer depends on the whole episode")
     obs = map_leaves(lambda part: part[0], as_batch(policy, state[None]))
     action = map_leaves(lambda part: part.tolist(), policy.act(obs, mask))
     value = policy.value(obs) if policy.agent.has_critic else None

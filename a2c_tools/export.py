@@ -18,6 +18,7 @@ from a2c_runtime.base.files import write_atomically
 from a2c_runtime.errors import UserError, require
 from a2c_runtime.policy.policy import Policy
 from a2c_tools.export_check import check, example_inputs
+from a2c_tools.export_memory_check import check_over_steps
 from a2c_tools.export_signatures import FORMATS, Signature
 from a2c_tools.script import SCRIPT_HELP, load_trained
 
@@ -45,6 +46,8 @@ def export(
     inputs = example_inputs(signature)
     model = _translate(signature, inputs)
     check(model, signature, inputs)
+    if policy.memory_size:
+        check_over_steps(model, signature, inputs)
     try:
         write_atomically(path, model)
     except OSError as error:
@@ -125,5 +128,7 @@ def main(argv: list[str]) -> None:
     for role, ports in (("input ", session.get_inputs()), ("output", session.get_outputs())):
         for port in ports:
             print(f"  {role}  {port.name}: {port.type} [{', '.join(map(str, port.shape))}]")
+    if policy.memory_size:
+        print("state is zeros at the start of an episode, and after that the last step's next_state")
     if policy.args.wrappers or policy.args.frame_stack > 1:
         print("its input is what --wrappers and --frame-stack gave the agent: they are not in the file")

@@ -12,7 +12,7 @@ from torch.distributions import Categorical
 from a2c_runtime.agent.actions import Choices, greedy
 from a2c_runtime.envs.buffers import Stored
 from a2c_runtime.errors import UserError
-from a2c_runtime.policy.policy import greedy_action, state_value
+from a2c_runtime.policy.policy import Memory, greedy_action, memory_size, state_value
 from a2c_runtime.spaces import Part, storage_dtype, torch_dtype
 
 
@@ -47,8 +47,8 @@ class Signature(nn.Module):
     def observed_mask(self) -> list[int]:
         return [n for n, part in enumerate(self.parts) if part.path[:1] == ("action_mask",)]
 
-    def values(self, obs: Stored) -> tuple[Tensor, ...]:
-        return (state_value(self.agent, obs),) if self.value else ()
+    def values(self, obs: Stored, memory: Memory = None) -> tuple[Tensor, ...]:
+        return (state_value(self.agent, obs, memory),) if self.value else ()
 
 
 class PlainSignature(Signature):
@@ -63,10 +63,15 @@ class PlainSignature(Signature):
             if not agent.actions.mask_size:
                 raise UserError("continuous actions cannot be masked: leave out --action-mask")
             self.inputs.append(Input("action_mask", (agent.actions.mask_size,), torch.bool))
+        if size := memory_size(agent):
+            self.inputs.append(Input("state", (size,), torch.float32))
+            self.outputs.append("next_state")
 
     def forward(self, *batches: Tensor) -> tuple[Tensor, ...]:
-        obs = self.stored(batches, batches[-1] if self.takes_mask else None)
-        return *greedy_action(self.agent, obs), *self.values(obs)
+        obs = self.stored(batches, batches[len(self.parts)] if self.takes_mask else None)
+        memory = batches[-1] if memory_size(self.agent) else None
+        actions, next_memory = greedy_action(self.agent, obs, memory)
+        return *actions, *self.values(obs, memory), *(() if next_memory is None else (next_memory,))
 
 
 class GodotSignature(Signature):
@@ -74,6 +79,8 @@ class GodotSignature(Signature):
 
     def __init__(self, agent: Any, value: bool, action_mask: bool) -> None:
         super().__init__(agent, value)
+        if memory_size(agent):
+            raise UserError("--format godot cannot carry this policy's memory between steps: export with --format onnx")
         if action_mask:
             raise UserError("the Godot plugin passes only observations: put the mask in get_obs() as 'action_mask'")
         for part in agent.actions.parts:

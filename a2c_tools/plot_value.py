@@ -28,6 +28,8 @@ class Grid(NamedTuple):
 
 def plot_value(policy: Policy, config: EnvConfig, dims: list[int], episodes: int, seed: int, output: Path) -> None:
     size = len(whole_numbered(policy))
+    if policy.memory_size:
+        raise UserError("--value cannot map a policy that has memory: its V depends on the whole episode so far")
     if policy.agent.observations.image_shapes:
         raise UserError("--value needs observations that are a few numbers, and this run's are images")
     if max(dims) >= size:

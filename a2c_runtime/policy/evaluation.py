@@ -32,8 +32,9 @@ class Transition(NamedTuple):
 def play(policy: Policy, env: gym.Env, seed: int, max_steps: int, greedy: bool = True) -> Iterator[Transition]:
     """One episode of one env, step by step."""
     obs, info = env.reset(seed=seed)
+    episode = policy.episode()
     for _ in range(max_steps):
-        next_obs, reward, terminated, truncated, info = env.step(policy.act(obs, info.get("action_mask"), greedy))
+        next_obs, reward, terminated, truncated, info = env.step(episode.act(obs, info.get("action_mask"), greedy))
         yield Transition(obs, float(reward), next_obs, terminated)
         if terminated or truncated:
             return
@@ -59,12 +60,13 @@ def evaluate_on(
         device = next((leaf.device for leaf in leaves(obs) if isinstance(leaf, torch.Tensor)), None)
         playing = np.arange(envs.num_envs) < episodes - first
         total, length = np.zeros(envs.num_envs), np.zeros(envs.num_envs, int)
+        episode = policy.episode()
         for _ in range(max_steps):
             if device:
-                actions = policy.act_batch(map_leaves(to_numpy, obs), map_leaves(to_numpy, info), greedy, playing)
+                actions = episode.act_batch(map_leaves(to_numpy, obs), map_leaves(to_numpy, info), greedy, playing)
                 actions = map_leaves(lambda action: torch.as_tensor(action, device=device), actions)  # noqa: B023
             else:
-                actions = policy.act_batch(obs, info, greedy, playing)
+                actions = episode.act_batch(obs, info, greedy, playing)
             obs, rewards, terminated, truncated, info = envs.step(actions)
             total += to_numpy(rewards) * playing
             length += playing

@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch.distributions import Categorical, Independent
 
 from a2c_runtime.agent.actions import Choices, greedy
 from a2c_runtime.base.devices import torch_settings
-from a2c_runtime.base.masks import MASK
+from a2c_runtime.base.masks import MASK, as_array
 from a2c_runtime.base.trees import map_leaves, with_leaves
 from a2c_runtime.capture import Capturer
 from a2c_runtime.envs.buffers import ObservationBuffer, Stored
@@ -27,16 +27,30 @@ MOMENT_SAMPLES = 1000
 _GLOBAL_GENERATOR = threading.Lock()
 
 
-def greedy_action(agent: Any, obs: Stored) -> tuple[Tensor, ...]:
-    return agent.actions.to_env(greedy(agent(obs)[0]))
+Memory = Tensor | None
 
 
-def sampled_action(agent: Any, obs: Stored) -> tuple[Tensor, ...]:
-    return agent.actions.to_env(agent(obs)[0].sample())
+def memory_size(agent: Any) -> int:
+    return getattr(agent, "memory_size", 0)
 
 
-def state_value(agent: Any, obs: Stored) -> Tensor:
-    return agent(obs)[1] * agent.return_scale.scale
+def think(agent: Any, obs: Stored, memory: Memory) -> tuple[Any, Tensor, Memory]:
+    """The policy, the values and the next memory. A script's agent need not know of memory."""
+    return (*agent(obs)[:2], None) if memory is None else agent(obs, memory)
+
+
+def greedy_action(agent: Any, obs: Stored, memory: Memory) -> tuple[tuple[Tensor, ...], Memory]:
+    policy, _, memory = think(agent, obs, memory)
+    return agent.actions.to_env(greedy(policy)), memory
+
+
+def sampled_action(agent: Any, obs: Stored, memory: Memory) -> tuple[tuple[Tensor, ...], Memory]:
+    policy, _, memory = think(agent, obs, memory)
+    return agent.actions.to_env(policy.sample()), memory
+
+
+def state_value(agent: Any, obs: Stored, memory: Memory) -> Tensor:
+    return think(agent, obs, memory)[1] * agent.return_scale.scale
 
 
 class Policy:
@@ -47,42 +61,39 @@ class Policy:
         self.env_from_python = env_from_python  # then args.env_id is only a name
         self.was_masked = False  # whether training saw action masks
         self.observation_space, self.action_space = agent.observations.space, agent.actions.space
+        self.memory_size = memory_size(agent)
         self.generator = torch.Generator().manual_seed(args.seed)
         capture = Capturer("eager" if args.runner == "eager" else "onnx", say=lambda message: None)
         self._greedy, self._sampled = capture(greedy_action, agent), capture(sampled_action, agent)
         self._buffers: dict[tuple[int, bool], ObservationBuffer] = {}
 
+    def episode(self) -> "Episode":
+        """For playing one episode from its start, with the memory of a recurrent policy."""
+        return Episode(self)
+
     def act(self, obs: Any, action_mask: Any = None, greedy: bool = True) -> Any:
         """The action for one observation. Pass info["action_mask"] if the env gives one."""
-        batch = self._act(self._store(obs, _mask_info(action_mask), None), greedy, np.True_)
-        return with_leaves(self.agent.actions.skeleton, (part[0] for part in batch))
+        self._refuse_if_recurrent("act")
+        return self._act_on_one(obs, action_mask, greedy, None)[0]
 
     def act_batch(self, obs: Any, info: dict[str, Any], greedy: bool = True, acting: Any = np.True_) -> Any:
         """Actions for what a VectorEnv returned. Envs outside `acting` may have an empty mask."""
-        count = len(self.agent.observations.parts[0].pick(obs))
-        return with_leaves(self.agent.actions.skeleton, self._act(self._store(obs, info, count), greedy, acting))
+        self._refuse_if_recurrent("act_batch")
+        return self._act_on_batch(obs, info, greedy, acting, None)[0]
 
     def value(self, obs: Any) -> float:
         """V of one observation, in the env's reward units."""
-        return float(self._values(obs, None))
+        self._refuse_if_recurrent("value")
+        return float(self._values(obs, None, None))
 
     def value_batch(self, obs: Any) -> np.ndarray:
-        return self._values(obs, len(self.agent.observations.parts[0].pick(obs))).numpy()
+        self._refuse_if_recurrent("value")
+        return self._values(obs, self._count(obs), None).numpy()
 
     def distribution(self, obs: Any, action_mask: Any = None) -> list[dict[str, Any]]:
         """For each element of the action, {"probabilities": [...]} or {"mean": m, "std": s} in the env's units."""
-        policy = self.agent(self._store(obs, _mask_info(action_mask), None).stored)[0]
-        offsets, gains = self.agent.actions.units()
-        elements: list[dict[str, Any]] = []
-        for factor in getattr(policy, "factors", [policy]):
-            factor = factor.base_dist if isinstance(factor, Independent) else factor
-            if isinstance(factor, Choices | Categorical):
-                elements += [{"probabilities": row} for row in factor.logits.flatten(0, -2).softmax(1).tolist()]
-                continue
-            for mean, std in zip(*(x.flatten().tolist() for x in self._moments(factor)), strict=True):
-                offset, gain = offsets[len(elements)], gains[len(elements)]
-                elements.append({"mean": offset + gain * mean, "std": gain * std})
-        return elements
+        self._refuse_if_recurrent("distribution")
+        return self._distribution(obs, action_mask, None)
 
     def follow(self, agent: Any) -> None:
         """Take the weights, and the numbers among the layers' attributes, of an agent like this one's."""
@@ -97,6 +108,39 @@ class Policy:
                 elif isinstance(value, int | float) and name != "training":
                     vars(own)[name] = value
 
+    def _refuse_if_recurrent(self, method: str) -> None:
+        if self.memory_size:
+            raise UserError(
+                f"this policy has memory: take episode = policy.episode() at each reset, and call episode.{method}(...)"
+            )
+
+    def _count(self, obs: Any) -> int:
+        return len(self.agent.observations.parts[0].pick(obs))
+
+    def _act_on_one(self, obs: Any, action_mask: Any, greedy: bool, memory: Memory) -> tuple[Any, Memory]:
+        batch, memory = self._act(self._store(obs, _mask_info(action_mask), None), greedy, np.True_, memory)
+        return with_leaves(self.agent.actions.skeleton, (part[0] for part in batch)), memory
+
+    def _act_on_batch(
+        self, obs: Any, info: dict[str, Any], greedy: bool, acting: Any, memory: Memory
+    ) -> tuple[Any, Memory]:
+        batch, memory = self._act(self._store(obs, info, self._count(obs)), greedy, acting, memory)
+        return with_leaves(self.agent.actions.skeleton, batch), memory
+
+    def _distribution(self, obs: Any, action_mask: Any, memory: Memory) -> list[dict[str, Any]]:
+        policy = think(self.agent, self._store(obs, _mask_info(action_mask), None).stored, memory)[0]
+        offsets, gains = self.agent.actions.units()
+        elements: list[dict[str, Any]] = []
+        for factor in getattr(policy, "factors", [policy]):
+            factor = factor.base_dist if isinstance(factor, Independent) else factor
+            if isinstance(factor, Choices | Categorical):
+                elements += [{"probabilities": row} for row in factor.logits.flatten(0, -2).softmax(1).tolist()]
+                continue
+            for mean, std in zip(*(x.flatten().tolist() for x in self._moments(factor)), strict=True):
+                offset, gain = offsets[len(elements)], gains[len(elements)]
+                elements.append({"mean": offset + gain * mean, "std": gain * std})
+        return elements
+
     def _moments(self, factor: Any) -> tuple[Tensor, Tensor]:
         try:
             return factor.mean, factor.stddev
@@ -105,10 +149,10 @@ class Policy:
                 samples = torch.stack([factor.sample() for _ in range(MOMENT_SAMPLES)])
             return samples.mean(0), samples.std(0)
 
-    def _values(self, obs: Any, count: int | None) -> Tensor:
+    def _values(self, obs: Any, count: int | None, memory: Memory) -> Tensor:
         if not self.agent.has_critic:
             raise UserError(f"--algo {self.args.algo} trains no critic, so this policy has no values")
-        return state_value(self.agent, self._store(obs, {}, count).stored)
+        return state_value(self.agent, self._store(obs, {}, count).stored, memory)
 
     def _store(self, obs: Any, info: dict[str, Any], count: int | None) -> ObservationBuffer:
         key = count or 1, MASK in info
@@ -120,13 +164,14 @@ class Policy:
         self._buffers[key].write(obs, info)
         return self._buffers[key]
 
-    def _act(self, buffer: ObservationBuffer, greedy: bool, acting: Any) -> list[np.ndarray]:
+    def _act(
+        self, buffer: ObservationBuffer, greedy: bool, acting: Any, memory: Memory
+    ) -> tuple[list[np.ndarray], Memory]:
         if buffer.mask and (buffer.without_actions() & acting).any():
             raise UserError("the action mask allows no action")
-        if greedy:
-            return [part.numpy().copy() for part in self._greedy(buffer.stored)]
-        with self._own_generator():
-            return [part.numpy().copy() for part in self._sampled(buffer.stored)]
+        with nullcontext() if greedy else self._own_generator():
+            parts, memory = (self._greedy if greedy else self._sampled)(buffer.stored, memory)
+        return [part.numpy().copy() for part in parts], None if memory is None else memory.clone()
 
     @contextmanager
     def _own_generator(self) -> Iterator[None]:
@@ -139,6 +184,62 @@ class Policy:
             finally:
                 self.generator.set_state(torch.get_rng_state())
                 torch.set_rng_state(outer)
+
+
+class Episode:
+    """A policy within one episode. Only acting moves its memory on."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._memory: Memory = None
+        self._last: _Acted | None = None
+        self._asked: set[str] = set()  # about the observation that is yet to be acted on
+
+    def act(self, obs: Any, action_mask: Any = None, greedy: bool = True) -> Any:
+        before = self._current(1)
+        action, self._memory = self._policy._act_on_one(obs, action_mask, greedy, before)
+        if before is not None:
+            self._last, self._asked = _Acted(obs, self._contents(obs), before, self._asked), set()
+        return action
+
+    def act_batch(self, obs: Any, info: dict[str, Any], greedy: bool = True, acting: Any = np.True_) -> Any:
+        """For a VectorEnv whose envs were all reset together."""
+        before = self._current(self._policy._count(obs))
+        actions, self._memory = self._policy._act_on_batch(obs, info, greedy, acting, before)
+        return actions
+
+    def value(self, obs: Any) -> float:
+        """V of the observation that was just acted on, or of the next one."""
+        return float(self._policy._values(obs, None, self._memory_for("value", obs)))
+
+    def distribution(self, obs: Any, action_mask: Any = None) -> list[dict[str, Any]]:
+        return self._policy._distribution(obs, action_mask, self._memory_for("distribution", obs))
+
+    def _current(self, count: int) -> Memory:
+        if self._memory is None:
+            return torch.zeros(count, size) if (size := self._policy.memory_size) else None
+        if len(self._memory) != count:
+            raise UserError(f"this episode began with {len(self._memory)} envs, not {count}: take a new one")
+        return self._memory
+
+    def _memory_for(self, question: str, obs: Any) -> Memory:
+        # Envs that need memory repeat observations, so an equal one that was already asked about is the next one.
+        last = self._last
+        if last and (obs is last.obs or question not in last.asked) and self._contents(obs) == last.contents:
+            last.asked.add(question)
+            return last.memory
+        self._asked.add(question)
+        return self._current(1)
+
+    def _contents(self, obs: Any) -> list[bytes]:
+        return [as_array(part.pick(obs)).astype(float).tobytes() for part in self._policy.agent.observations.parts]
+
+
+class _Acted(NamedTuple):
+    obs: Any
+    contents: list[bytes]  # an env may write its next observation into the same array
+    memory: Tensor  # from before it
+    asked: set[str]
 
 
 def _is_equal(own: Tensor | None, theirs: Tensor) -> bool:

@@ -19,7 +19,15 @@ from a2c_runtime.policy.policy import Policy
 from a2c_runtime.run.keeping import Kept
 from a2c_runtime.run.progress import Progress
 from a2c_runtime.run.schedule import Schedule
-from a2c_runtime.run.setup import ENVS, GLOBAL, EnvSource, open_setup, refuse_oversized, rollout_length
+from a2c_runtime.run.setup import (
+    ENVS,
+    GLOBAL,
+    EnvSource,
+    open_setup,
+    refuse_oversized,
+    refuse_unusable_memory,
+    rollout_length,
+)
 from a2c_runtime.run.state import State
 from a2c_runtime.run.supervisor import Supervisor
 from a2c_runtime.settings.schema import RunArgs
@@ -70,6 +78,7 @@ class Run:
         """Restore what was saved, open the run folder, and return the envs to step."""
         args, setup = self.args, self._setup
         self.agent, self.optimizer = agent.eval(), optimizer
+        refuse_unusable_memory(args, agent)
         self.num_steps = rollout_length(setup, whole_episodes)
         refuse_oversized(setup, self.num_steps, agent)
         if args.bf16:

@@ -17,6 +17,7 @@ from a2c_runtime.base.devices import choose_device, choose_runner, derived_seed,
 from a2c_runtime.capture import Capturer
 from a2c_runtime.envs import EnvConfig, Envs, make_envs
 from a2c_runtime.errors import UserError
+from a2c_runtime.policy.policy import memory_size
 from a2c_runtime.run.progress import Progress
 from a2c_runtime.run.ranks import Ranks
 from a2c_runtime.settings.resolving import notes, resolve
@@ -120,11 +121,27 @@ def rollout_length(setup: Setup, whole_episodes: bool) -> int:
     return length
 
 
+def refuse_unusable_memory(args: Any, agent: Any) -> None:
+    if not memory_size(agent):
+        if (kind := getattr(args, "memory", "none")) != "none":
+            raise UserError(
+                f"--memory {kind} cannot add a layer to your network: leave it out, or give the network a memory_size "
+                "and forward(obs, memory)"
+            )
+    elif args.num_minibatches > args.num_envs:
+        raise UserError(
+            f"with memory a minibatch is whole envs, and --num-minibatches {args.num_minibatches} is more than "
+            f"--num-envs {args.num_envs}: lower the first or raise the second"
+        )
+
+
 def refuse_oversized(setup: Setup, length: int, agent: Any) -> None:
     parts = parts_of(setup.observation_space, "observation")
     stored = sum(math.prod(part.space.shape) * storage_dtype(part.space).itemsize for part in parts)
+    stored += 4 * memory_size(agent)
     # The last rollout is still held while the next is collected, and the recording holds on to the first.
     each = 3 * (stored + agent.actions.mask_size) + 32 * agent.observations.vector_size + 8 * agent.actions.output_size
+    each += 32 * memory_size(agent)  # a cell's gates, which are kept for the backward pass
     _refuse_unless_it_fits(length, setup.args.num_envs, each, setup.device)
 
 
