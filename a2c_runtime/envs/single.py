@@ -117,6 +117,8 @@ def _find_spec(env_id: str) -> EnvSpec:
             require("ale_py", "atari")
         elif name.startswith(("MiniGrid-", "BabyAI-")):
             require("minigrid", "minigrid")
+        elif "NoVel" in name:
+            importlib.import_module("a2c_runtime.envs.no_velocity")
     try:
         namespace, base, version = parse_env_id(name)
         spec = gym.spec(get_env_id(namespace, base, find_highest_version(namespace, base)) if version is None else name)
