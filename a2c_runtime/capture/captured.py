@@ -17,7 +17,7 @@ from a2c_runtime.capture.effects import Effect, already_done, current
 from a2c_runtime.capture.program import NotCapturable, Program
 from a2c_runtime.capture.python_state import Place, Watch
 from a2c_runtime.capture.recording import Recorder
-from a2c_runtime.capture.replay import MISSED, Replay, changed_numbers
+from a2c_runtime.capture.replay import MISSED, NotYet, Replay, changed_numbers
 from a2c_runtime.capture.results import is_result
 from a2c_runtime.capture.scan import Scan, Until
 from a2c_runtime.capture.take import PLAIN, Take, Variable, Write
@@ -184,6 +184,8 @@ class Captured:
             self._note(take.writes())
             try:
                 return self._adopt(take, watch)
+            except NotYet:
+                return returned
             except NotCapturable as objection:
                 self._give_up(str(objection))
                 return returned

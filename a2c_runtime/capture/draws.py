@@ -12,6 +12,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from a2c_runtime.capture.effects import current
+from a2c_runtime.capture.program import Node
+
 # Functions that may draw. What any other draws comes from torch's own kernel, under every runner alike.
 MAY_DRAW = frozenset(
     """rand rand_like randn randn_like normal normal_ uniform_ bernoulli bernoulli_ exponential_ multinomial dropout
@@ -52,12 +55,26 @@ class _Operations(OperationMode):
         return op(*args, **kwargs)
 
 
+def new_keys(count: int) -> Tensor:
+    return torch.empty(count, 2, dtype=torch.int32, device="cpu").random_()
+
+
+def is_key_draw(node: Node) -> bool:
+    drawn = node.op is torch.ops.aten.random_.default and not node.kwargs and node.outputs[0]
+    return bool(drawn and (drawn.shape[1:], drawn.dtype, drawn.strides[-1:]) == ((2,), torch.int32, (1,)))
+
+
 def uniform(shape: Sequence[int]) -> Tensor:
     """Strictly between 0 and 1, in steps of 2^-23."""
-    key = torch.empty(2, dtype=torch.int32, device="cpu").random_()
-    bits = torch.arange(math.prod(shape), dtype=torch.int32, device="cpu").view(shape).mul_(-0x61C88647).add_(key[0])
-    bits = _folded(_folded(bits, 16).mul_(0x21F0AAAD).bitwise_xor_(key[1]), 15).mul_(0x735A2D97)
-    return _folded(bits, 15).bitwise_and_(2**23 - 1).float().add_(0.5).mul_(2.0**-23)
+    keys = next(current.step_keys) if current.step_keys else new_keys(1)
+    positions = torch.arange(math.prod(shape) // len(keys), dtype=torch.int32, device="cpu")
+    if current.step_keys:
+        first, second = keys.clone().chunk(2, 1)
+    else:
+        positions, (first, second) = positions.view(shape), keys[0]
+    bits = positions.mul_(-0x61C88647) + first
+    bits = _folded(_folded(bits, 16).mul_(0x21F0AAAD).bitwise_xor_(second), 15).mul_(0x735A2D97)
+    return _folded(bits, 15).bitwise_and_(2**23 - 1).float().add_(0.5).mul_(2.0**-23).view(shape)
 
 
 def _folded(bits: Tensor, shift: int) -> Tensor:

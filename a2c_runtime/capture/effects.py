@@ -14,6 +14,7 @@ from a2c_runtime.capture.python_state import paused
 class _Current(threading.local):
     recorder: Any = None
     done: list[list[Tensor]] | None = None
+    step_keys: Iterator[Tensor] | None = None  # for draws that stand for one in each step of a loop
 
 
 current = _Current()

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from a2c_runtime.base.trees import leaves, map_leaves
-from a2c_runtime.capture.draws import Draws, OperationMode
+from a2c_runtime.capture.draws import Draws, OperationMode, is_key_draw
 from a2c_runtime.capture.effects import Effect, current
 from a2c_runtime.capture.memories import Memories
 from a2c_runtime.capture.numbers import Number, call_with_numbers, is_number
@@ -36,7 +36,7 @@ from a2c_runtime.capture.python_state import paused, user_line
 aten = torch.ops.aten
 
 FROM_TENSOR = "item"  # the source of a Number that came from Tensor.item
-MOST_NODES = 5000  # compiling more would take longer than most runs
+MOST_NODES = 20_000  # each takes about a millisecond to compile
 _READ_VALUES = frozenset("numpy tolist __array__ __repr__ __format__ __dlpack__ __reduce_ex__ apply_ map_".split())
 _READ_MEMORY = frozenset("data_ptr untyped_storage storage __deepcopy__".split())
 _ONE_AT_A_TIME = threading.RLock()  # torch's choice of kernels is process-wide
@@ -100,9 +100,11 @@ class Recorder(OperationMode):
         return result
 
     def is_plain_since(self, start: int) -> bool:
-        """Whether the nodes from `start` on neither draw, decide, nor change anything that outlives the call."""
+        """Whether the nodes from `start` on have no effect but to draw keys, decide nothing, and change no input."""
         nodes = self.nodes[start:]
-        acts = any(node.has_effect and node.op is not branch for node in nodes) or decisions(nodes)
+        acts = any(node.has_effect and node.op is not branch and not is_key_draw(node) for node in nodes) or decisions(
+            nodes
+        )
         return not acts and self._last_write < start
 
     def number(self, value: float, tensor: Tensor, source: Any) -> Number:

@@ -5,13 +5,17 @@ hands on to what the next one gets, and two more do the same for the gradient, f
 The compiler runs what lies between a pair of marks step by step, and all the rest on the whole batch.
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from a2c_runtime.base.trees import leaves, map_leaves, with_leaves
+from a2c_runtime.capture.draws import new_keys
 from a2c_runtime.capture.effects import current
 from a2c_runtime.capture.program import Node, NotCapturable, Value, carried, handed_on
 from a2c_runtime.capture.python_state import paused
@@ -38,7 +42,7 @@ def unroll(step: Step, memory: Tensor, inputs: Any) -> Outputs:
     if not recorder.is_plain_since(start):
         return _joined(outputs + _steps(step, memories[-1], each[1:])[1])
     recorder.is_draft = True
-    with paused(), torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with paused(), _disable_current_modes():
         later_memories, later_outputs = _steps(step, memories[-1], each[1:])
         recorder.seen_memories.append(torch.cat([memory, *later_memories[:-1]]).detach())
     return _joined(outputs + later_outputs)
@@ -58,16 +62,44 @@ def _joined(outputs: Sequence[Any]) -> Any:
 
 
 def _recorded_once(recorder: Any, step: Step, first: Tensor, inputs: Any) -> Any:
-    first_inputs, start = map_leaves(lambda x: x[: len(first)], inputs), len(recorder.nodes)
-    after_one, _ = step(first, first_inputs)
+    # A trial on few rows shows whether their number matters. On a single row torch would take shortcuts.
+    trial_steps = 2 if len(first) == 1 and len(recorder.given_memories[0]) > 2 else 1
+    trial = torch.cat([first] * trial_steps), map_leaves(lambda x: x[: len(first) * trial_steps], inputs)
+    blank_keys, draws = torch.zeros(trial_steps, 2, dtype=torch.int32, device="cpu"), itertools.count()
+    start = len(recorder.nodes)
+    with _drawing_with(blank_keys for _ in draws):
+        after_one, _ = step(*trial)
     one_step, loop = recorder.nodes[start:], _Loop(recorder, len(first), recorder.given_memories.pop(0))
     memories = _Carried.apply(loop, first, after_one, *leaves(inputs))
+    length, count = len(memories) // len(first), next(draws)
+    keys = new_keys(length * count).view(length, count, 2).unbind(1) if count else ()  # in the order of the steps
     start = len(recorder.nodes)
-    next_memories, outputs = step(memories, inputs)
-    if list(map(_without_sizes, one_step)) != list(map(_without_sizes, recorder.nodes[start:])):
+    with _drawing_with(iter(keys)):
+        next_memories, outputs = step(memories, inputs)
+    if not _do_the_same(one_step, recorder.nodes[start:]):
         raise NotCapturable("the step that it unrolls depends on the number of rows")
     recorder.mark(handed_on, (memories, next_memories, leaves(outputs)))
     return with_leaves(outputs, _HandedOn.apply(loop, next_memories, *leaves(outputs)))
+
+
+@contextmanager
+def _drawing_with(keys: Iterator[Tensor]) -> Iterator[None]:
+    current.step_keys = keys
+    try:
+        yield
+    finally:
+        current.step_keys = None
+
+
+def _do_the_same(first: Sequence[Node], second: Sequence[Node]) -> bool:
+    """A view that the first has taken already, as of a weight, is not recorded again."""
+    left = [_without_sizes(node) for node in reversed(second)]
+    for node in first:
+        if left and _without_sizes(node) == left[-1]:
+            left.pop()
+        elif not getattr(node.op, "is_view", False):
+            return False
+    return not left
 
 
 def _without_sizes(node: Node) -> Any:

@@ -21,6 +21,10 @@ from a2c_runtime.capture.take import Take, Variable
 MISSED: Any = object()  # what a replay returns when the call is not one for it
 
 
+class NotYet(NotCapturable):
+    """This call gave no replay, though a later one may."""
+
+
 class Replay:
     def __init__(
         self, real: Take, watch: Watch, variables: Collection[Variable], runner: Callable[[Program, Take], Any]
@@ -144,7 +148,9 @@ class Replay:
                     tensor.copy_(old)
                 real.recorder.undo()
 
-        if len(got := run()) != len(expected) or not agree(got, expected, olds, run):
+        if len(got := run()) != len(expected):
+            raise NotYet("its replay takes another branch than PyTorch did")
+        if not agree(got, expected, olds, run):
             raise NotCapturable("its replay disagrees with PyTorch")
         redo()
         for target, tensor in zip((*results.tensors, *written), got, strict=True):

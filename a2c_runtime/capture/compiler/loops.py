@@ -117,11 +117,37 @@ def write(code: Code, x: Expression, target: View) -> View:
     flat = target
     with suppress(ValueError):  # one long loop, if every operand allows it
         x, flat = (rearranged(y, lambda layout: layout.reshape(-1, copy=False)) for y in (x, target))
+    if isinstance(x, View) and _write_transposed(code, x, flat):
+        return target
     axes = range(len(flat.shape))
     along = best_axis(code, [flat, *views_in(x)], axes)
     for at, lanes in _positions(code, flat.shape, axes, along):
         code.store(flat, at, along, evaluate(code, x, at, along, lanes))
     return target
+
+
+def _write_transposed(code: Code, x: View, target: View) -> bool:
+    """Copy in squares that are turned in registers, if the two are contiguous along different, long axes."""
+    side = code.lanes
+    read, written = (
+        [n for n, size in enumerate(y.shape) if size % side == 0 and y.layout.strides[n] == 1] for y in (x, target)
+    )
+    if not read or not written or read == written or x.dtype != "float32" or x.is_virtual:
+        return False
+    across, down = read[0], written[0]
+    halves = [[start + lane // 2 + lane % 2 * side for lane in range(side)] for start in (0, side // 2)]
+    for at in code.nest({n: size for n, size in enumerate(x.shape) if n not in (across, down)}):
+        for row in code.loop(x.shape[down] // side, side):
+            for column in code.loop(x.shape[across] // side, side):
+                lines = [
+                    code.load(x, at | {down: code.plus(row, n), across: column}, across, side) for n in range(side)
+                ]
+                for _ in range(side.bit_length() - 1):  # each pass is a perfect shuffle
+                    pairs = zip(lines[: side // 2], lines[side // 2 :], strict=True)
+                    lines = [code.shuffle(a, b, picks) for a, b in pairs for picks in halves]
+                for n, line in enumerate(lines):
+                    code.store(target, at | {down: row, across: code.plus(column, n)}, down, line)
+    return True
 
 
 def in_memory(code: Code, x: Expression, along: int | None = None) -> View:

@@ -69,7 +69,6 @@ _FORMULAS: dict[str, Callable] = {
     "rsub": lambda a, b, alpha=1: b - a * alpha,
     "addcmul": lambda x, a, b, value=1: x + value * a * b,
     "addcdiv": lambda x, a, b, value=1: x + value * a / b,
-    "lerp": lambda a, b, share: (abs(share) < 0.5).where(a + share * (b - a), b - (b - a) * (1 - share)),
     "abs": lambda x: x if x.dtype in ("uint8", "bool") else abs(x),
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / x.map("sqrt"),
@@ -115,6 +114,16 @@ def _rounding(name: str, out: Out, x: Primitive, decimals: int = 0) -> Primitive
 
 
 RULES.update({name: partial(_rounding, name) for name in ("floor", "ceil", "trunc", "round")})
+
+
+@rule("lerp")
+def _lerp(out: Out, start: Primitive, end: Primitive, share: Any) -> Primitive:
+    """From whichever end is nearer, as in torch."""
+    a, b, weight = out.of(start), out.of(end), out.of(share)
+    forwards, backwards = a + weight * (b - a), b - (b - a) * (1 - weight)
+    if isinstance(share, Primitive):
+        return (abs(weight) < 0.5).where(forwards, backwards)
+    return forwards if abs(share) < 0.5 else backwards
 
 
 @elementwise("clamp")

@@ -15,6 +15,7 @@ from a2c_runtime.capture.compiler.graph import Graph, Primitive
 from a2c_runtime.capture.compiler.plan import KEYS, Place
 from a2c_runtime.capture.compiler.recurrences import Recurrence
 from a2c_runtime.capture.compiler.rules import RULES, Out
+from a2c_runtime.capture.draws import is_key_draw
 from a2c_runtime.capture.effects import Effect, FixedEffect
 from a2c_runtime.capture.program import Node, NotCapturable, Program, Value, carried, handed_on, other_results
 from a2c_runtime.capture.recording import Recorder
@@ -60,9 +61,10 @@ class Translation:
             raise NotCapturable(f"it returns or changes a tensor of {unknown[0]}")
 
     def _translated(self, position: int, node: Node, operands: list[Primitive]) -> list[Any]:
-        if is_key(node) and not self._last_effect:  # so all of them can be drawn ahead, at once
-            self.keys += 2
-            return [self.graph.add("input", [], (2,), "int32", Place(KEYS, (1,), self.keys - 2))]
+        if is_key_draw(node) and not self._last_effect:  # so all of them can be drawn ahead, at once
+            keys = self.graph.add("input", [], operands[0].shape, "int32", Place(KEYS, (2, 1), self.keys))
+            self.keys += keys.size
+            return [keys]
         if node.op in (carried, handed_on):
             return self._tied(position, node, *node.wired(operands)[0])
         roots = len(self.graph.roots)
@@ -178,12 +180,6 @@ class Translation:
 
 def _has_known_types(node: Node) -> bool:
     return all(value and dtype_name(value.dtype) in TYPES for value in (*node.operands, *node.outputs))
-
-
-def is_key(node: Node) -> bool:
-    """Whether it is the draw that draws.uniform makes."""
-    drawn = node.op is torch.ops.aten.random_.default and not node.kwargs and node.outputs[0]
-    return bool(drawn and (drawn.shape, drawn.dtype) == ((2,), torch.int32))
 
 
 def _has_only_simple_images(program: Program) -> bool:
