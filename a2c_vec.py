@@ -165,26 +165,23 @@ class Network(nn.Module):
 
 
 class RecurrentNetwork(Network):
-    """The same, with a GRU or an LSTM before each output layer. Any network that has a `memory_size` is recurrent."""
+    """The same, with a GRU or an LSTM before each output layer. Any network with a `memory_size` is recurrent."""
 
     def __init__(self, observations: Observations, actions: Actions, args: Args) -> None:
         super().__init__(observations, actions, args)
+        widths: Any = [layers.pop(-1).in_features for layers in (self.actor, self.critic) if layers is not None]
         cell, size = nn.GRUCell if args.memory == "gru" else nn.LSTMCell, args.memory_size
-        widths = [layers.pop(-1).in_features for layers in (self.actor, self.critic) if layers is not None]
-        self.actor_cell, self.actor_output = (
-            cell(widths[0], size),
-            initialised(nn.Linear(size, actions.output_size), 0.01),
-        )
+        self.actor_cell = cell(widths[0], size)
+        self.actor_output = initialised(nn.Linear(size, actions.output_size), gain=0.01)
         self.critic_cell = cell(widths[1], size) if widths[1:] and not args.shared_backbone else None
         self.critic_output = initialised(nn.Linear(size, 1), gain=1.0) if widths[1:] else None
         self.memory_size = size * (2 if args.memory == "lstm" else 1) * (2 if self.critic_cell else 1)
 
     def forward(self, obs: rt.Features, memory: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:  # type: ignore[override]
         cells = [self.actor_cell, self.critic_cell] if self.critic_cell else [self.actor_cell]
-        states = [  # an LSTM's is its output and its cell's state
-            cell(x, own.chunk(2, 1)) if isinstance(cell, nn.LSTMCell) else [cell(x, own)]
-            for cell, x, own in zip(cells, super().forward(obs), memory.chunk(len(cells), 1), strict=False)
-        ]
+        states = []  # each cell's output, and with an LSTM its inner state
+        for cell, x, own in zip(cells, super().forward(obs), memory.chunk(len(cells), 1), strict=False):
+            states.append(cell(x, own.chunk(2, 1)) if isinstance(cell, nn.LSTMCell) else [cell(x, own)])
         values = self.critic_output(states[-1][0]) if self.critic_output else None
         return self.actor_output(states[0][0]), values, torch.cat([part for state in states for part in state], 1)
 
@@ -262,7 +259,7 @@ def env_step(agent: Agent, args: Args, envs: rt.TensorEnvs, carry: Carry) -> tup
     policy, _, memory = agent(carry.obs, carry.memory)
     if (noise := carry.noise) is not None:  # still standard normal at each step
         noise = args.noise_correlation * noise + (1 - args.noise_correlation**2) ** 0.5 * torch.randn_like(noise)
-    action = policy.sample() if noise is None else policy.sample(noise=noise)
+    action = policy.sample() if noise is None else rt.sample_with(policy, noise)
     out = envs.step(agent.actions.to_env(action))  # numbers from the env's info are out.info["cost"] and so on
     earned = args.gamma * carry.earned + out.reward
     ends = out.terminated, out.truncated, out.valid, out.first, out.final_obs
@@ -337,7 +334,8 @@ def loss(agent: Agent, args: Args, batch: Step, targets: Targets, progress: Tens
     """The loss and the terms to log. Each is [B], with an entry for each sample, or a scalar."""
     advantages, returns, old_values, old_log_probs = targets
     policy, values, _ = agent(batch.obs, batch.memory, batch.first)
-    log_probs, entropy = policy.log_prob(batch.action), policy.entropy()
+    log_probs = policy.log_prob(batch.action)
+    entropy = rt.entropy_of(policy, log_probs)
     returns = torch.where(batch.valid, returns, values.detach())  # a reset has no value error, and no advantage
     value_loss = (values - returns).square()
     terms = {}
@@ -371,7 +369,7 @@ class Optimizer(nn.Module):
         named = dict(agent.named_parameters())
         gradient = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in named.values()])
         if args.optimizer == "adam":
-            self.steps += 1
+            self.steps.add_(1)
             mean = self.mean.lerp_(gradient, 0.1) * (1 / (1 - 0.9**self.steps))
             square = self.square.lerp_(gradient.square(), 0.001) * (1 / (1 - 0.999**self.steps))
         else:
@@ -380,7 +378,7 @@ class Optimizer(nn.Module):
         critic_rate = args.learning_rate if args.critic_learning_rate is None else args.critic_learning_rate
         for (name, p), change in zip(named.items(), changes, strict=True):
             if p.grad is not None:  # or it is frozen
-                p -= change.view_as(p) * (rate_factor * (critic_rate if "critic" in name else args.learning_rate))
+                p.sub_(change.view_as(p) * (rate_factor * (critic_rate if "critic" in name else args.learning_rate)))
 
 
 def minibatches(count: int, args: Args, device: torch.device) -> Sequence[Tensor | None]:

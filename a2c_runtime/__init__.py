@@ -1,6 +1,6 @@
 """What the algorithm in a2c_vec.py stands on. docs/architecture.md is the map."""
 
-import importlib
+import importlib.util
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 def __getattr__(name: str) -> Any:
     """On demand, so that a process which only steps envs never imports torch."""
-    if name[0].isupper() or name in ("load_policy", "map_leaves", "run_command", "unroll"):
-        return getattr(importlib.import_module("a2c_runtime.for_script"), name)
-    raise AttributeError(name)
+    if not name.startswith("_") and not importlib.util.find_spec(f"{__name__}.{name}"):  # or it is a submodule
+        offered = importlib.import_module("a2c_runtime.for_script")
+        globals().update({name: getattr(offered, name) for name in offered.__all__})
+    if name not in globals():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals()[name]

@@ -77,7 +77,8 @@ class Residual(nn.Sequential):
 def cnn(channels, height, width):
     layers = []
     for filters in (16, 32, 32):
-        layers += [nn.Conv2d(channels, filters, 3, padding=1), nn.MaxPool2d(3, 2, 1), Residual(filters), Residual(filters)]
+        layers += [nn.Conv2d(channels, filters, 3, padding=1), nn.MaxPool2d(3, 2, 1)]
+        layers += [Residual(filters), Residual(filters)]
         channels, height, width = filters, (height + 1) // 2, (width + 1) // 2
     return nn.Sequential(*layers, nn.ReLU(), nn.Flatten(), nn.Linear(channels * height * width, 512), nn.ReLU())
 """
@@ -96,32 +97,35 @@ CATEGORICAL = "torch.distributions.Categorical"
 EDITS = {
     "Categorical.log_prob": Edit(
         {
-            "    log_probs, entropy = policy.log_prob(batch.action), policy.entropy()": (
+            "    log_probs = policy.log_prob(batch.action)": (
                 f"    policy = {CATEGORICAL}(logits=policy.factors[0].logits[:, 0])\n"
-                "    log_probs, entropy = policy.log_prob(batch.action[:, 0]), policy.entropy()"
+                "    log_probs = policy.log_prob(batch.action[:, 0])"
             )
         }
     ),
     "Categorical with sample": Edit({POLICY: f"        return {CATEGORICAL}(logits=outputs), values"}),
     "tanh Gaussian with atanh": Edit(
-        defining(SQUASHED) | {POLICY: "        return Squashed(outputs, self.actions.log_stds[0]), values"}, "Pendulum-v1"
+        defining(SQUASHED) | {POLICY: "        return Squashed(outputs, self.actions.log_stds[0]), values"},
+        "Pendulum-v1",
     ),
     "Beta policy": Edit(
         defining(BETA)
-        | {POLICY: "        return ScaledBeta(outputs), values", ACTOR_OUTPUT: "nn.Linear(last, 2 * actions.output_size)"},
+        | {
+            POLICY: "        return ScaledBeta(outputs), values",
+            ACTOR_OUTPUT: "nn.Linear(last, 2 * actions.output_size)",
+        },
         "Pendulum-v1",
     ),
     "two-hot critic with gather": Edit(
         {
             "nn.Linear(last, 1)": "nn.Linear(last, 21)",
-            "    def forward(self, obs: Stored) ->": "    def forward(self, obs: Stored, with_bins: bool = False) ->",
             "        values = values.reshape(": (
                 "        bins, values = values, values.softmax(1) @ torch.linspace(-5, 5, 21)\n"
-                "        if with_bins:\n"
+                "        if self.training:\n"
                 "            return self.actions(outputs, obs.mask), values, bins\n"
                 "        values = values.reshape("
             ),
-            "    policy, values = agent(batch.obs)": "    policy, values, bins = agent(batch.obs, with_bins=True)",
+            "    policy, values, _ = agent(batch.obs": "    policy, values, bins = agent(batch.obs",
             "    value_loss = (values - returns).square()\n": TWO_HOT_LOSS,
         }
     ),

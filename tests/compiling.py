@@ -3,7 +3,7 @@
 import torch
 
 from a2c_runtime.base.trees import leaves
-from a2c_runtime.capture.calls.workers import Workers
+from a2c_runtime.capture.calls.helpers import Helpers
 from a2c_runtime.capture.compiler.plan import Loops
 from a2c_runtime.capture.cpu_runner import CpuRunner
 from a2c_runtime.capture.draws import Draws
@@ -11,7 +11,7 @@ from a2c_runtime.capture.recording import Recorder
 from a2c_runtime.capture.take import Take
 
 GUARD = 64  # elements on each side of a result, which show a store past its ends
-WORKERS = {threads: Workers(threads) for threads in (1, 3)}
+HELPERS = {threads: Helpers(threads) for threads in (1, 3)}
 
 
 def recorded(function, *arguments):
@@ -23,7 +23,7 @@ def recorded(function, *arguments):
 class Compiled:
     def __init__(self, function, *arguments, threads=1):
         self.program, take = recorded(function, *arguments)
-        self.runner = CpuRunner(self.program, take.tensors, list(take.recorder.generators), WORKERS[threads])
+        self.runner = CpuRunner(self.program, take.tensors, list(take.recorder.generators), HELPERS[threads])
         self.torch_calls = sorted({node.name for node in self.runner.torch_calls})
         self.is_tiled = any(isinstance(step, Loops) and step.tiles > 1 for step in self.runner.plan.steps)
 

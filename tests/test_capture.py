@@ -17,7 +17,7 @@ from torch.distributions import Categorical, Normal
 
 from a2c_runtime.base.machine import cache_dir
 from a2c_runtime.capture import Capturer, agreement, cuda_runner, results
-from a2c_runtime.capture.calls import cache, workers
+from a2c_runtime.capture.calls import cache, helpers
 from a2c_runtime.capture.captured import StaleReplay
 from a2c_runtime.capture.compiler.plan import Loops
 from a2c_runtime.capture.cpu_runner import CpuRunner
@@ -139,7 +139,9 @@ def test_a_changing_number_that_python_needs_bare_is_followed_and_ends_up_eager(
     for update in range(20):
         options.gain = float(update**2)
         assert captured(x).item() == update
-    assert len(capture.said) == 1 and "gain` keeps changing" in capture.said[0] and "test_capture.py:" in capture.said[0]
+    assert (
+        len(capture.said) == 1 and "gain` keeps changing" in capture.said[0] and "test_capture.py:" in capture.said[0]
+    )
 
 
 @cpu_only
@@ -351,7 +353,12 @@ def test_an_effect_happens_once_a_call_whichever_branches_are_taken(capture):
 
 @pytest.mark.parametrize(
     "draw",
-    [lambda: random.random() < 0.1, lambda: np.random.rand() < 0.1, lambda: GENERATOR.random() < 0.05, time.perf_counter],
+    [
+        lambda: random.random() < 0.1,
+        lambda: np.random.rand() < 0.1,
+        lambda: GENERATOR.random() < 0.05,
+        time.perf_counter,
+    ],
 )
 def test_python_random_numbers_are_not_frozen(capture, draw):
     random.seed(0)
@@ -514,8 +521,8 @@ def test_rounding_in_a_sum_that_cancels_is_no_disagreement():
     x = torch.randn(1000)
     x -= x.mean()
     one, other = x.sum(), x.flip(0).cumsum(0)[-1] + 1e-5
-    assert agreement.agree([one], [other], [None], lambda nudged: [nudged(x).sum()])
-    assert not agreement.agree([one + 0.1], [other], [None], lambda nudged: [nudged(x).sum()])
+    assert agreement.agree([one], [other], [x], [], lambda: [x.sum()])
+    assert not agreement.agree([one + 0.1], [other], [x], [], lambda: [x.sum() + 0.1])
 
 
 @pytest.mark.parametrize("rows", [33, 700, 2048, 9001])
@@ -572,7 +579,11 @@ def test_an_operation_that_the_compiler_lacks_costs_only_itself(capture):
 def test_the_cuda_runner_copies_in_and_out_and_is_cut_at_effects(monkeypatch):
     """On the CPU, with each graph's launch run again in its place."""
     monkeypatch.setattr(cuda_runner, "graphed", lambda launch: (launch(), launch)[1])
-    capture, total, double = Capturer("cuda-graph", say=pytest.fail), torch.zeros(2), Effect("double", lambda x: [2 * x])
+    capture, total, double = (
+        Capturer("cuda-graph", say=pytest.fail),
+        torch.zeros(2),
+        Effect("double", lambda x: [2 * x]),
+    )
     capture.device = torch.device("cpu")
     captured = capture(lambda x, gain: Normal(double(total.add_(x))[0], 1.0).mean * gain)
     got = [captured(torch.ones(2), float(gain)) for gain in range(1, 5)]
@@ -581,8 +592,8 @@ def test_the_cuda_runner_copies_in_and_out_and_is_cut_at_effects(monkeypatch):
 
 @pytest.mark.parametrize("threads", [2, 5])
 def test_no_tile_is_lost_or_repeated_as_helpers_wake_and_sleep(threads, monkeypatch):
-    monkeypatch.setattr(workers, "PATIENCE", 20)
-    monkeypatch.setattr(workers, "SOON", 1.0)
+    monkeypatch.setattr(helpers, "PATIENCE", 20)
+    monkeypatch.setattr(helpers, "SOON", 1.0)
     capture = Capturer("onnx", threads)
     batches = [torch.zeros(rows, 64) for rows in (40, 9000, 700)]
     identity = torch.eye(64)

@@ -1,42 +1,63 @@
 """Whether a replay gives what PyTorch gave. This guards against a fault in the compiler, and no more."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 TOLERANCE = 1e-3
-NUDGE, MOST_NUDGES = 1e-6, 4
+NUDGE, MOST_NUDGES, MARGIN = 1e-6, 4, 100
 
 
 def agree(
     got: Sequence[Tensor],
     expected: Sequence[Tensor],
-    olds: Sequence[Tensor | None],
-    run_nudged: Callable[[Callable[[Tensor], Tensor]], Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    written: Sequence[Tensor],
+    run: Callable[[], Sequence[Tensor]],
 ) -> bool:
-    """A tensor that is changed in place has its content from before in `olds`, and is judged by the change.
+    """`got` ends with the new contents of the inputs in `written`, and those are judged by how they change.
 
     A sum that cancels, or a step that divides by a tiny gradient, is mostly rounding. So a larger difference passes if
-    the replay's own answer moves about as far when `run_nudged` changes the last digits of its inputs.
+    the replay's own answer moves about as far when the last digits of its inputs do. `run` replays, and undoes that.
     """
-    doubtful = {}
-    for n, (ours, theirs, old) in enumerate(zip(got, expected, olds, strict=True)):
-        if (error := _distance(ours, theirs)) > 0:
-            size, change = (_largest(x) for x in (theirs, theirs if old is None else theirs.double() - old.double()))
-            if not ours.is_floating_point() or error > TOLERANCE * change + 2 * torch.finfo(ours.dtype).eps * size:
-                doubtful[n] = error
+    doubtful, changes = {}, _as_changes(got, written)
+    for n, (ours, theirs, change) in enumerate(zip(got, expected, _as_changes(expected, written), strict=True)):
+        rounding = 2 * torch.finfo(ours.dtype).eps if ours.is_floating_point() else 0
+        if (error := _distance(ours, theirs)) and error > TOLERANCE * bool(rounding) * _largest(
+            change
+        ) + rounding * _largest(theirs):
+            doubtful[n] = error
     generator = torch.Generator().manual_seed(0)
-
-    def nudged(x: Tensor) -> Tensor:
-        if not x.is_floating_point():
-            return x
-        return x * (1 + NUDGE * torch.randn(x.shape, generator=generator, device="cpu")).to(x)
-
     for _ in range(MOST_NUDGES):
-        if doubtful and (others := run_nudged(nudged)):
-            doubtful = {n: error for n, error in doubtful.items() if error > 100 * _distance(others[n], got[n])}
+        if not doubtful:
+            break
+        with _nudged(inputs, generator):
+            starts = [tensor.clone() for tensor in written]
+            if others := run():
+                moved = _as_changes(others, starts)
+                doubtful = {
+                    n: error for n, error in doubtful.items() if error > MARGIN * _distance(moved[n], changes[n])
+                }
     return not doubtful
+
+
+def _as_changes(outputs: Sequence[Tensor], starts: Sequence[Tensor]) -> list[Tensor]:
+    count = len(outputs) - len(starts)
+    return [*outputs[:count], *(new.double() - old.double() for new, old in zip(outputs[count:], starts, strict=True))]
+
+
+@contextmanager
+def _nudged(tensors: Sequence[Tensor], generator: torch.Generator) -> Iterator[None]:
+    saved = [(x, x.clone()) for x in tensors if x.is_floating_point() and 0 not in x.stride()]
+    try:
+        for tensor, old in saved:
+            tensor.copy_(old * (1 + NUDGE * torch.randn(old.shape, generator=generator, device="cpu")).to(old))
+        yield
+    finally:
+        for tensor, old in saved:
+            tensor.copy_(old)
 
 
 def _distance(a: Tensor, b: Tensor) -> float:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from a2c_runtime.base.trees import leaves
-from a2c_runtime.capture.calls.workers import Workers
+from a2c_runtime.capture.calls.helpers import Helpers
 from a2c_runtime.capture.draws import Draws
 from a2c_runtime.capture.effects import Effect, already_done, current
 from a2c_runtime.capture.program import NotCapturable, Program
@@ -41,7 +41,7 @@ class Capturer:
     def __init__(self, runner: str, threads: int = 1, say: Callable[[str], None] = print) -> None:
         self.runner, self.say = runner, say
         self.device = torch.device("cuda" if runner == "cuda-graph" else "cpu")
-        self.workers = Workers(threads)
+        self.helpers = Helpers(threads)
         self.functions: list[Captured] = []
         self.scans: list[Scan] = []
         self.updates = 0
@@ -52,7 +52,7 @@ class Capturer:
         self._audited_updates, self._audited_seconds = 0, 0.0
 
     def __call__(self, function: Callable[..., Result], *context: Any) -> Callable[..., Result]:
-        """`function` with its leading arguments fixed to `context`; the rest are tensors, or tuples and dicts of them."""
+        """`function` with its first arguments fixed to `context`. The rest are trees of tensors and numbers."""
         self._keeper(function, context)
         self.functions.append(Captured(self, function, context))
         return self.functions[-1]
@@ -113,7 +113,7 @@ class Capturer:
 
     def close(self) -> None:
         """Let go of the replays now: a CUDA graph that is collected during another's capture spoils that."""
-        self.workers.close()
+        self.helpers.close()
         for function in self.functions:
             function.replays, function.is_eager = [], True
         self.scans.clear()
@@ -127,7 +127,7 @@ class Capturer:
 
         if not all(tensor.is_cpu for tensor in program.operands(take.tensors)):
             raise NotCapturable("it uses a tensor that is not on the CPU")
-        return CpuRunner(program, take.tensors, list(take.recorder.generators), self.workers)
+        return CpuRunner(program, take.tensors, list(take.recorder.generators), self.helpers)
 
 
 class Captured:

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from a2c_runtime.capture.calls import joining
 from a2c_runtime.capture.calls.cache import cached
+from a2c_runtime.capture.calls.helpers import Helpers
 from a2c_runtime.capture.calls.machine_code import Call, Scratch, host, lanes, loaded
-from a2c_runtime.capture.calls.workers import Workers
 from a2c_runtime.capture.compiler.plan import CONSTANTS, FAULT, FIRST_ARGUMENT, KEYS, EffectCall, Loops, Plan, TorchCall
 from a2c_runtime.capture.effects import Effect, current
 from a2c_runtime.capture.program import Program, decisions, overlapping
@@ -29,8 +29,8 @@ class _Abandoned(Exception):
 
 
 class CpuRunner:
-    def __init__(self, program: Program, arguments: Sequence[Tensor], generators: Sequence[Any], workers: Workers):
-        self.program, self.workers = program, workers
+    def __init__(self, program: Program, arguments: Sequence[Tensor], generators: Sequence[Any], helpers: Helpers):
+        self.program, self.helpers = program, helpers
         self._aliases, self._apart = self._find_aliases(arguments), set[tuple]()
         self.plan = plan = _plan(program, len(arguments), self._aliases)
         self._engine, self._scratch = loaded(plan.code) if plan.code else None, Scratch(plan.scratch_bytes)
@@ -52,7 +52,7 @@ class CpuRunner:
                 self._tensors[slot] = tensor
         self.slots = (ctypes.c_int64 * plan.slots)(*(0 if x is None else x.data_ptr() for x in self._tensors))
         self._set_given = self.setter(self.slots, self.given.stop - FIRST_ARGUMENT)
-        self._given_slots = np.frombuffer(self.slots, np.int64)[self.given]
+        self._given_slots = np.ctypeslib.as_array(self.slots)[self.given]
         self.torch_calls = [program.nodes[step.node] for step in plan.steps if isinstance(step, TorchCall)]
         self._steps = self._make_steps()
 
@@ -116,8 +116,8 @@ class CpuRunner:
             run: list[Any] = list(group)
             if kind is Loops:
                 stages = [self.stage(loops, ctypes.addressof(self.slots)) for loops in run]
-                helpers = max(loops.lanes - 1 if loops.is_worth_threads else 0 for loops in run)
-                steps.append(self.workers.with_helpers(joining.in_turn(stages), helpers))
+                wanted = max(loops.strands - 1 if loops.is_worth_threads else 0 for loops in run)
+                steps.append(self.helpers.waking(joining.in_turn(stages), wanted))
             elif kind is EffectCall:
                 steps += [partial(self._effect, self.program.nodes[step.node].op) for step in run]
             else:
@@ -126,16 +126,18 @@ class CpuRunner:
 
     def stage(self, loops: Loops, slots: int) -> Call:
         direction = -1 if loops.backwards else 1
-        by_lane = [
-            joining.in_turn([self.tile(loops, slots, n) for n in range(lane, loops.tiles, loops.lanes)[::direction]])
-            for lane in range(loops.lanes)
+        by_strand = [
+            joining.in_turn(
+                [self.tile(loops, slots, n) for n in range(strand, loops.tiles, loops.strands)[::direction]]
+            )
+            for strand in range(loops.strands)
         ]
-        return self.workers.share(by_lane) if loops.is_worth_threads else joining.in_turn(by_lane)
+        return self.helpers.share(by_strand) if loops.is_worth_threads else joining.in_turn(by_strand)
 
     def tile(self, loops: Loops, slots: int, number: int) -> Call:
         assert self._engine
         function = self._engine.get_function_address(loops.kernels[number == loops.tiles - 1])
-        return Call(function, [slots, number, number % loops.lanes], self._engine, self._scratch)
+        return Call(function, [slots, number, number % loops.strands], self._engine, self._scratch)
 
     def _find_aliases(self, arguments: Sequence[Tensor]) -> list[list[int]]:
         order = list(self.program.inputs)
@@ -208,4 +210,4 @@ def _plan(program: Program, arguments: int, aliases: list[list[int]]) -> Plan:
 
         return pickle.dumps(make_plan(program, arguments, aliases, lanes()))
 
-    return pickle.loads(cached(f"{host()} {program.fingerprint()} {arguments} {aliases}", make))
+    return pickle.loads(cached(f"{host()} {program.fingerprint} {arguments} {aliases}", make))

@@ -50,11 +50,11 @@ class Link:
         if plan.keeps_rows_apart:  # so a tile can take all its steps on one thread, without waiting for the others
             size = stages[0].tile_size
             tiles = [self._all_steps(slice(n * size, (n + 1) * size), n) for n in range(stages[0].tiles)]
-            self._run = runner.workers.with_helpers(runner.workers.share(tiles), len(tiles) - 1)
+            self._run = runner.helpers.waking(runner.helpers.share(tiles), len(tiles) - 1)
         else:
             self._slots = table[0].copy()
-            helpers = max((stage.lanes - 1 for stage in stages if stage.is_worth_threads), default=0)
-            self._run = runner.workers.with_helpers(self._all_steps(slice(None), None), helpers)
+            wanted = max((stage.strands - 1 for stage in stages if stage.is_worth_threads), default=0)
+            self._run = runner.helpers.waking(self._all_steps(slice(None), None), wanted)
 
     def __call__(self, arguments: Sequence[Tensor]) -> bool:
         """False if a check failed. Then all is as it was before."""

@@ -102,7 +102,7 @@ def is_number(thing: Any) -> bool:
 def call_with_numbers(function: Callable, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
     if name.startswith("_foreach_") and hasattr(Tensor, method := name.removeprefix("_foreach_")):
         if method.startswith("addc") and len(args) == 4:
-            args, kwargs = args[:3], {"value": args[3]}
+            kwargs, args = {"value": args[3]}, args[:3]
         each = (_nth(n, args, kwargs) for n in range(len(args[0])))
         return [call_with_numbers(getattr(Tensor, method), method, *arguments) for arguments in each]
     name = name.strip("_")

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -77,6 +78,7 @@ class Program:
     def outside(self) -> list[Tensor]:
         return [source for source in self.inputs.values() if isinstance(source, Tensor)]
 
+    @cached_property
     def fingerprint(self) -> str:
         """Differs whenever an operation, its wiring, a constant or a shape does."""
         numbers: dict[Value, int] = {}

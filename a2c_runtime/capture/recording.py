@@ -68,7 +68,7 @@ class Recorder(OperationMode):
         self.is_draft = False  # one has been, so nothing is noted but what `undo` needs
         self.seen_memories: list[Tensor] = []  # of each such loop
         self.given_memories: list[Tensor] = []  # the same, in the recording that ties them
-        self.generators: dict[torch.Generator, Tensor] = {}  # with their states before the call
+        self.generators: dict[Any, Tensor] = {}  # with their states before the call
 
     def argument(self, tensor: Tensor, position: int) -> Tensor:
         """The same memory in a storage of its own, so that it is never taken for another argument, or a global."""
@@ -194,8 +194,8 @@ class Recorder(OperationMode):
             return None
         if draws := _draws(op):
             self._note_generator(args, kwargs)
-        wired = map_leaves(self._wire, (args, kwargs))
-        node = Node(op, *wired, (), _changed_arguments(op, args, kwargs), draws or op.namespace != "aten")
+        changed, has_effect = _changed_arguments(op, args, kwargs), draws or op.namespace != "aten"
+        node = Node(op, map_leaves(self._wire, args), map_leaves(self._wire, kwargs), (), changed, has_effect)
         for tensor in _changed_tensors(node, args, kwargs):
             self.memories.prepare_write(tensor)
             self._last_write = self._last_write if self.memories.is_from_call(tensor) else len(self.nodes)
@@ -243,7 +243,7 @@ class Recorder(OperationMode):
 
     def _note_generator(self, args: tuple, kwargs: dict) -> None:
         device = kwargs.get("device") or next((x.device for x in leaves(args) if isinstance(x, Tensor)), None)
-        generator = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)), None)
+        generator: Any = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)), None)
         if generator is None and device and device.type == "cuda":
             generator = torch.cuda.default_generators[device.index or 0]
         generator = generator or torch.default_generator

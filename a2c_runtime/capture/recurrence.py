@@ -8,7 +8,7 @@ The compiler runs what lies between a pair of marks step by step, and all the re
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +20,7 @@ from a2c_runtime.capture.effects import current
 from a2c_runtime.capture.program import Node, NotCapturable, Value, carried, handed_on
 from a2c_runtime.capture.python_state import paused
 
-Outputs = TypeVar("Outputs")
-Step = Callable[[Tensor, Any], tuple[Tensor, Outputs]]
+StepFunction = Callable[[Tensor, Any], tuple[Tensor, Any]]
 
 # Their numbers are sizes, which may differ with the number of rows.
 _TAKE_SIZES = frozenset(
@@ -29,8 +28,11 @@ _TAKE_SIZES = frozenset(
 )
 
 
-def unroll(step: Step, memory: Tensor, inputs: Any) -> Outputs:
-    """Call `memory, outputs = step(memory, inputs)` on each `len(memory)` rows of `inputs` in turn. Joins the outputs."""
+def unroll(step: StepFunction, memory: Tensor, inputs: Any) -> Any:
+    """Call `memory, outputs = step(memory, inputs)` on each `len(memory)` rows of `inputs` in turn.
+
+    Returns the steps' outputs, joined.
+    """
     recorder = current.recorder
     if recorder and recorder.given_memories:
         return _recorded_once(recorder, step, memory, inputs)
@@ -48,7 +50,7 @@ def unroll(step: Step, memory: Tensor, inputs: Any) -> Outputs:
     return _joined(outputs + later_outputs)
 
 
-def _steps(step: Step, memory: Tensor, each: Sequence[Any]) -> tuple[list[Tensor], list[Any]]:
+def _steps(step: StepFunction, memory: Tensor, each: Sequence[Any]) -> tuple[list[Tensor], list[Any]]:
     memories, outputs = [memory], []
     for inputs in each:
         memory, output = step(memory, inputs)
@@ -61,7 +63,7 @@ def _joined(outputs: Sequence[Any]) -> Any:
     return with_leaves(outputs[0], [torch.cat(parts) for parts in zip(*map(leaves, outputs), strict=True)])
 
 
-def _recorded_once(recorder: Any, step: Step, first: Tensor, inputs: Any) -> Any:
+def _recorded_once(recorder: Any, step: StepFunction, first: Tensor, inputs: Any) -> Any:
     # A trial on few rows shows whether their number matters. On a single row torch would take shortcuts.
     trial_steps = 2 if len(first) == 1 and len(recorder.given_memories[0]) > 2 else 1
     trial = torch.cat([first] * trial_steps), map_leaves(lambda x: x[: len(first) * trial_steps], inputs)
@@ -114,7 +116,7 @@ class _Loop:
 
 
 class _Carried(torch.autograd.Function):
-    """Gives the memory that each step starts from. `after_one` ties it to the weights, so that its gradient is taken."""
+    """The memory that each step starts from. `after_one` ties it to the weights, so that its gradient is taken."""
 
     @staticmethod
     def forward(context: Any, loop: _Loop, first: Tensor, after_one: Tensor, *inputs: Tensor) -> Tensor:

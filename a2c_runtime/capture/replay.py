@@ -30,7 +30,7 @@ class Replay:
         self, real: Take, watch: Watch, variables: Collection[Variable], runner: Callable[[Program, Take], Any]
     ) -> None:
         """`real` has just run. It is undone and replayed, and `first_result` is what the replay returns."""
-        self.watch, self.pins = watch, dict[Variable, str]()
+        self.watch, self.pins = watch, dict[Any, str]()
         self._effects, self._memories = real.recorder.effects, real.recorder.seen_memories
         self._function, self._device = real.function, real.recorder.device
         restore = real.recorder.undo()
@@ -58,7 +58,7 @@ class Replay:
         # For audits. Aliases, so that the caller's own tensors can go.
         self.arguments = map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, take.arguments)
         self._grads = {parameter: None if grad is None else grad.detach() for parameter, grad in take.old_grads.items()}
-        self._order = [*take.positions, *take.places]
+        self._order: list[Variable] = [*take.positions, *take.places]
 
     def __call__(self, arguments: tuple) -> Any:
         tensors = self.unpack(arguments)
@@ -104,7 +104,7 @@ class Replay:
 
     def _with_variables(self, real: Take, variables: Collection[Variable]) -> tuple[Take, Program]:
         """The call again, with stand-ins for the variables. Any that it needs bare goes back to being watched."""
-        recorder = self._recorder()
+        recorder, suspects = self._recorder(), list[Any](variables) or [FROM_TENSOR]
         take = Take(real.function, real.arguments, recorder, variables)
         try:
             program = take.rehearse(self._effects)
@@ -112,10 +112,10 @@ class Replay:
             cause = str(error).partition("\n")[0]
             if not variables and (isinstance(error, NotCapturable) or not real.recorder.reads_items):
                 raise NotCapturable(cause) from error
-            recorder.pins |= dict.fromkeys(variables or [FROM_TENSOR], cause)
+            recorder.pins |= dict.fromkeys(suspects, cause)
         if stored := self.watch.differences():
             self.watch.restore()
-            recorder.pins |= dict.fromkeys(variables or [FROM_TENSOR], f"`{stored[0].name}`")
+            recorder.pins |= dict.fromkeys(suspects, f"`{stored[0].name}`")
         if FROM_TENSOR in recorder.pins:
             raise NotCapturable(f"it takes a tensor's value into Python with item() ({recorder.pins[FROM_TENSOR]})")
         self.pins |= recorder.pins
@@ -132,25 +132,19 @@ class Replay:
         redo()
         expected = [tensor.clone() for tensor in (*expected, *written)]
         real.recorder.undo()
-        olds = [*[None] * len(results.tensors), *(tensor.clone() for tensor in written)]
 
-        def run(nudged: Callable[[Tensor], Tensor] | None = None) -> list[Tensor]:
-            moved = [(x, x.clone()) for x in operands if nudged and x.is_floating_point() and 0 not in x.stride()]
+        def run() -> list[Tensor]:
             try:
-                for tensor, old in moved:
-                    tensor.copy_(nudged(old) if nudged else old)
                 with already_done(self._effects):
                     ran = self.runner.run(take.tensors, results.tensors, results.addresses)
                 self.runner.effects_done = []
                 return [tensor.clone() for tensor in (*results.tensors, *written)] if ran else []
             finally:
-                for tensor, old in moved:
-                    tensor.copy_(old)
                 real.recorder.undo()
 
         if len(got := run()) != len(expected):
             raise NotYet("its replay takes another branch than PyTorch did")
-        if not agree(got, expected, olds, run):
+        if not agree(got, expected, operands, written, run):
             raise NotCapturable("its replay disagrees with PyTorch")
         redo()
         for target, tensor in zip((*results.tensors, *written), got, strict=True):
@@ -168,7 +162,7 @@ def _as_tensor(real: Any, recorded: Any) -> Tensor | None:
 
 def _identity(program: Program) -> tuple:
     effects = [node.op for node in program.nodes if isinstance(node.op, Effect)]
-    return program.fingerprint(), [tensor.data_ptr() for tensor in program.outside], effects
+    return program.fingerprint, [tensor.data_ptr() for tensor in program.outside], effects
 
 
 def changed_numbers(replay: Replay, arguments: tuple) -> list[int]:

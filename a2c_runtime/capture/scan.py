@@ -110,7 +110,7 @@ class _Unrolled:
         return table, Link(self.runner, table, carried, arguments) if self._links else None
 
     def _from_python(self, carry: Any, given: Sequence[Tensor], results: Results, table: np.ndarray) -> tuple[Any, Any]:
-        replay, runner, until, carried = self.replay, self.runner, self.scan.until, self.carried
+        replay, runner, until = self.replay, self.runner, self.scan.until
         rows = table[:, runner.given]
         for t in range(len(table)):
             # An env's own Python may have changed something that the step function reads.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from a2c_runtime.capture.compiler.plan import Place
+from a2c_runtime.capture.compiler.plan import Location
 
 Index = str | int  # a register or a constant
 TYPES = {"float32": "float", "float64": "double", "int64": "i64", "int32": "i32", "bool": "i1"}
@@ -99,12 +99,12 @@ class Code:
         self.scratch.append(buffer := Buffer(f"%scratch{len(self.scratch)}", dtype, size, math.prod(shape)))
         return View(buffer, as_strided(buffer.elements, shape, strides))
 
-    def operand(self, place: Place, shape: Sequence[int], dtype: str) -> View:
+    def operand(self, place: Location, shape: Sequence[int], dtype: str) -> View:
         name, element = f"%operand{next(self._numbers)}", "i8" if dtype == "bool" else TYPES[dtype]
         self.entry += [
             f"{name}.tile = mul nsw i64 %tile, {place.tile_step}",
-            f"{name}.lane = mul nsw i64 %lane, {place.lane_step}",
-            f"{name}.steps = add nsw i64 {name}.tile, {name}.lane",
+            f"{name}.strand = mul nsw i64 %strand, {place.strand_step}",
+            f"{name}.steps = add nsw i64 {name}.tile, {name}.strand",
             f"{name}{'' if place.slot is None else '.offset'} = add nsw i64 {name}.steps, {place.offset}",
         ]
         if place.slot is not None:
@@ -256,9 +256,9 @@ class Code:
         return self.emit(f"getelementptr {element}, ptr {pointer}, i64 {count}") if count else pointer
 
     def function(self, name: str) -> tuple[str, int]:
-        """IR for `name(table, scratch)`, and the bytes of scratch. The table: the slots' address, a tile, its lane."""
+        """IR for `name(table, scratch)`, and its bytes of scratch. Table: the slots' address, a tile, its strand."""
         entry = ["%slots = load ptr, ptr %table"]
-        for n, word in enumerate(("%tile", "%lane"), 1):
+        for n, word in enumerate(("%tile", "%strand"), 1):
             entry += [f"{word}.at = getelementptr i64, ptr %table, i64 {n}", f"{word} = load i64, ptr {word}.at"]
         entry += self.entry
         in_use: list[tuple[int, int, int]] = []  # first byte, end, last statement

@@ -15,9 +15,9 @@ from a2c_runtime.capture.compiler.plan import (
     CONSTANTS,
     FIRST_ARGUMENT,
     EffectCall,
+    Location,
     Loops,
     Operand,
-    Place,
     Plan,
     TorchCall,
 )
@@ -37,7 +37,7 @@ from a2c_runtime.capture.compiler.translation import Translation
 from a2c_runtime.capture.memories import contiguous_strides
 from a2c_runtime.capture.program import Program, Value, needed
 
-LANES = 16  # the most threads that can help; each lane combines its own tiles' parts
+STRANDS = 16  # the most threads that can help; each strand combines its own tiles' parts
 WORTH_THREADS = 100_000  # multiplications in a stage
 
 
@@ -52,7 +52,7 @@ class _Planner:
         first_result = FIRST_ARGUMENT + arguments
         self.slots = first_result + len(program.results)
         inputs = {
-            value: Place(FIRST_ARGUMENT + source if isinstance(source, int) else self._slot(), value.strides)
+            value: Location(FIRST_ARGUMENT + source if isinstance(source, int) else self._slot(), value.strides)
             for value, source in program.inputs.items()
         }
         translation = Translation(program, list(inputs.values()))
@@ -74,7 +74,7 @@ class _Planner:
         self.stage_of = {x: n for n, stage in enumerate(self.staging.stages) for x in stage.members}
 
         self.constants, self.buffers = bytearray(), dict[int, int]()
-        self.places: dict[Primitive, Place] = {}
+        self.places: dict[Primitive, Location] = {}
         for loop in self.loops:
             self._place_memories(loop)
         from_torch = [self.place(x).slot for x in primitives if x.kind == "result"]  # any may be a view
@@ -100,9 +100,9 @@ class _Planner:
         facts = self.keys, self._keeps_rows_apart(steps), self.scratch_bytes
         return Plan(steps, self.slots, self.buffers, bytes(self.constants), *facts, code)
 
-    def _roots(self, translation: Translation, first_result: int, inputs: dict[Value, Place]) -> list[Primitive]:
+    def _roots(self, translation: Translation, first_result: int, inputs: dict[Value, Location]) -> list[Primitive]:
         graph, results = translation.graph, enumerate(self.program.results, first_result)
-        targets = [("output", Place(slot, contiguous_strides(value.shape))) for slot, value in results]
+        targets = [("output", Location(slot, contiguous_strides(value.shape))) for slot, value in results]
         targets += [("write", inputs[value]) for value in self.program.writes]
         pairs = zip(translation.outputs, targets, strict=True)
         return graph.roots + [graph.add(kind, [x], x.shape, x.dtype, place) for x, (kind, place) in pairs if x.size]
@@ -124,8 +124,8 @@ class _Planner:
             and all(map(self.is_kept_in_tiles, tiled))
         )
 
-    def lanes(self, count: int) -> int:
-        return min(LANES, math.ceil(count / self.sizes[count]))
+    def strands(self, count: int) -> int:
+        return min(STRANDS, math.ceil(count / self.sizes[count]))
 
     def is_handed_on(self, x: Primitive) -> bool:
         return any(self.stage_of[reader] != self.stage_of[x] for reader, _ in self.staging.readers[x])
@@ -141,22 +141,22 @@ class _Planner:
     def is_in_parts(self, x: Primitive) -> bool:
         return x in self.tiles and self.tiles[x].rows is None
 
-    def place(self, x: Primitive) -> Place:
-        if x.kind in ("input", "output", "write") and isinstance(x.setting, Place):
+    def place(self, x: Primitive) -> Location:
+        if x.kind in ("input", "output", "write") and isinstance(x.setting, Location):
             return x.setting
         if x not in self.places:
             self.places[x] = self._new_place(x)
         return self.places[x]
 
-    def _new_place(self, x: Primitive) -> Place:
+    def _new_place(self, x: Primitive) -> Location:
         strides, itemsize = self._layout(x).strides, getattr(torch, x.dtype).itemsize
         if x.kind == "constant":
             self.constants += bytes(-len(self.constants) % 8) + x.setting
-            return Place(CONSTANTS, strides, len(self.constants) // itemsize - x.size)
-        place, size = Place(self._slot(), strides), x.size
+            return Location(CONSTANTS, strides, len(self.constants) // itemsize - x.size)
+        place, size = Location(self._slot(), strides), x.size
         if self.is_in_parts(x):
             step = x.size + -x.size % 64  # no two threads write to one cache line
-            place, size = place._replace(strides=(1,), lane_step=step), step * self.lanes(self.tiles[x].batch)
+            place, size = place._replace(strides=(1,), strand_step=step), step * self.strands(self.tiles[x].batch)
         elif x.kind != "output" and self.is_kept_in_tiles(x) and (rows := self.tiles[x].rows):
             step = scratch_strides(rows.in_tile(x.shape, self.sizes[rows.batch]), 0)[1]
             place, size = place._replace(tile_step=step), step * math.ceil(rows.batch / self.sizes[rows.batch])
@@ -169,7 +169,7 @@ class _Planner:
         self.buffers[slot] = (whole + step) * getattr(torch, loop.carried.dtype).itemsize
         offsets = (whole, step, 0) if loop.backwards else (0, 0, step)
         for x, offset in zip((loop.start, loop.carried, loop.store), offsets, strict=True):
-            self.places[x] = Place(slot, contiguous_strides(x.shape), offset)
+            self.places[x] = Location(slot, contiguous_strides(x.shape), offset)
 
     def _slot(self) -> int:
         self.slots += 1
@@ -217,12 +217,14 @@ class _Planner:
         if not stage.kind:
             return Loops((self._kernel(stage, 0),) * 2)
         if loop := stage.loop:
-            size = loop.start.shape[0] // loop.lanes
-            return Loops((self._kernel(stage, size),) * 2, stage.kind, size, loop.lanes, True, loop.backwards)
+            size = loop.start.shape[0] // loop.strands
+            return Loops((self._kernel(stage, size),) * 2, stage.kind, size, loop.strands, True, loop.backwards)
         size = self.sizes[stage.kind]
         full, rest = self._kernel(stage, size), stage.kind % size
         kernels = full, self._kernel(stage, rest) if rest else full
-        return Loops(kernels, stage.kind, size, self.lanes(stage.kind), sum(map(work, stage.members)) >= WORTH_THREADS)
+        return Loops(
+            kernels, stage.kind, size, self.strands(stage.kind), sum(map(work, stage.members)) >= WORTH_THREADS
+        )
 
     def _kernel(self, stage: Stage, size: int) -> str:
         code, name = Code(self.width), f"kernel{len(self.code)}"
@@ -272,7 +274,7 @@ class _Kernel:
 
     def _computed(self, x: Primitive, rows: Rows | None, operands: list[Primitive]) -> Primitive:
         if x.kind == "iota":
-            return self._input(x, Place(None, contiguous_strides(x.shape)), rows)
+            return self._input(x, Location(None, contiguous_strides(x.shape)), rows)
         if x.kind in ("reshape", "total"):
             return operands[0].reshape(rows.in_tile(x.shape, self.size) if rows else x.shape)
         if rows:
@@ -283,25 +285,28 @@ class _Kernel:
         planner = self.planner
         if planner.is_in_parts(x):
             place = planner.place(x)
-            lanes = (Place(place.slot, (1,), n * place.lane_step) for n in range(planner.lanes(planner.tiles[x].batch)))
-            parts = [self.graph.add("input", [], (x.size,), x.dtype, lane) for lane in lanes]
+            strands = (
+                Location(place.slot, (1,), n * place.strand_step)
+                for n in range(planner.strands(planner.tiles[x].batch))
+            )
+            parts = [self.graph.add("input", [], (x.size,), x.dtype, strand) for strand in strands]
             return reduce(lambda a, b: a.map(combination(x), b), parts).reshape(x.shape)
         if rows and planner.is_kept_in_tiles(x):
             shape = rows.in_tile(x.shape, self.size)
             return self.graph.add("input", [], shape, x.dtype, self._tile_place(x, shape))
         base, layout = self.staging.located(x)
         place = planner.place(base)
-        return self._input(x, Place(place.slot, layout.strides, place.offset + offset_in(layout)), rows)
+        return self._input(x, Location(place.slot, layout.strides, place.offset + offset_in(layout)), rows)
 
-    def _tile_place(self, x: Primitive, shape: Sequence[int]) -> Place:
+    def _tile_place(self, x: Primitive, shape: Sequence[int]) -> Location:
         return self.planner.place(x)._replace(strides=scratch_strides(shape, 0)[0])
 
-    def _input(self, x: Primitive, place: Place, rows: Rows | None) -> Primitive:
+    def _input(self, x: Primitive, place: Location, rows: Rows | None) -> Primitive:
         shape, place = self._sliced(x.shape, place, rows)
         value = self.graph.add("input", [], shape, x.dtype, place)
         return value.reshape(rows.in_tile(x.shape, self.size)) if rows else value
 
-    def _sliced(self, shape: tuple[int, ...], place: Place, rows: Rows | None) -> tuple[tuple[int, ...], Place]:
+    def _sliced(self, shape: tuple[int, ...], place: Location, rows: Rows | None) -> tuple[tuple[int, ...], Location]:
         """Where a tile lies in the whole, with the axes outside and inside the rows kept apart."""
         if not rows:
             return shape, place
@@ -311,15 +316,15 @@ class _Kernel:
         shape = (self.size, *shape[:axis], rows.outer(shape), *resized(shape, axis, rows.inner)[axis:])
         return shape, place._replace(strides=strides, tile_step=step * self.full_size)
 
-    def _store(self, kind: str, value: Primitive, shape: tuple[int, ...], place: Place, rows: Rows | None) -> None:
+    def _store(self, kind: str, value: Primitive, shape: tuple[int, ...], place: Location, rows: Rows | None) -> None:
         shape, place = self._sliced(shape, place, rows)
         self.graph.roots.append(self.graph.add(kind, [value.reshape(shape)], shape, value.dtype, place))
 
     def _store_part(self, x: Primitive, part: Primitive) -> None:
         count, place, part = self.planner.tiles[x].batch, self.planner.place(x), part.reshape([x.size])
-        if count > self.planner.lanes(count) * self.planner.sizes[count]:
-            tile = self.graph.add("input", [], (), "int32", Place(None, (), tile_step=1))
+        if count > self.planner.strands(count) * self.planner.sizes[count]:
+            tile = self.graph.add("input", [], (), "int32", Location(None, (), tile_step=1))
             earlier = self.graph.add("input", [], part.shape, x.dtype, place)
-            is_first = tile < self.planner.lanes(count)
+            is_first = tile < self.planner.strands(count)
             part = is_first.where(neutral(combination(x), x.dtype), earlier).map(combination(x), part)
         self._store("output", part, part.shape, place, None)

@@ -13,7 +13,7 @@ from a2c_runtime.capture.compiler.code import Buffer, Code, Vector, View, offset
 from a2c_runtime.capture.compiler.graph import VIEWS, Graph, Primitive, viewed
 from a2c_runtime.capture.compiler.loops import Expression, Formula, in_memory, rearranged, terms, views_in, write
 from a2c_runtime.capture.compiler.operations import OPERATIONS
-from a2c_runtime.capture.compiler.plan import FAULT, Place
+from a2c_runtime.capture.compiler.plan import FAULT, Location
 from a2c_runtime.capture.compiler.recurrences import LEAST_COLUMNS
 from a2c_runtime.capture.program import needed
 
@@ -33,7 +33,7 @@ class _Lowering:
     def __init__(self, primitives: Sequence[Primitive], code: Code, along_columns: bool) -> None:
         self.code, self.values, self._along_columns = code, dict[Primitive, Expression](), along_columns
         self._copies: dict[tuple[Primitive, int], View] = {}
-        self._fault = code.operand(Place(FAULT, ()), (), "bool")
+        self._fault = code.operand(Location(FAULT, ()), (), "bool")
         shared = _shared(primitives)
         for x in primitives:
             if x.kind == "output":

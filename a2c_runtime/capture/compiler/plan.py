@@ -5,25 +5,25 @@ from typing import NamedTuple
 CONSTANTS, FAULT, KEYS, FIRST_ARGUMENT = range(4)  # slots; then come the results, the outside tensors and the buffers
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Counted in elements."""
 
     slot: int | None  # None for an iota, whose elements are their own offsets
     strides: tuple[int, ...]
     offset: int = 0
     tile_step: int = 0
-    lane_step: int = 0
+    strand_step: int = 0
 
 
 class Loops(NamedTuple):
-    """A stage in machine code. Tile n belongs to lane n % lanes, and a lane's tiles run in turn."""
+    """A stage in machine code. Tile n belongs to strand n % strands, and a strand's tiles run in turn."""
 
     kernels: tuple[str, str]  # for a full tile, and for the last one
     rows: int = 0  # 0 if it is not tiled
     tile_size: int = 1
-    lanes: int = 1
+    strands: int = 1
     is_worth_threads: bool = False
-    backwards: bool = False  # a lane's tiles run from the last to the first
+    backwards: bool = False  # a strand's tiles run from the last to the first
 
     @property
     def tiles(self) -> int:

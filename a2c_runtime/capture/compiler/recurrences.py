@@ -26,7 +26,7 @@ class Recurrence(NamedTuple):
         return Rows(self.carried.shape[0], 0)
 
     @property
-    def lanes(self) -> int:
+    def strands(self) -> int:
         """Sequences are independent, so a thread can take some of them through all the steps."""
         count = self.start.shape[0]
         return next((n for n in (8, 4, 2) if count % n == 0 and count // n >= SHORTEST_SHARE), 1)

@@ -12,7 +12,7 @@ from a2c_runtime.base.trees import leaves
 from a2c_runtime.capture.compiler import layers  # noqa: F401  its rules, and those of indexing.py
 from a2c_runtime.capture.compiler.code import TYPES, Unsupported
 from a2c_runtime.capture.compiler.graph import Graph, Primitive
-from a2c_runtime.capture.compiler.plan import KEYS, Place
+from a2c_runtime.capture.compiler.plan import KEYS, Location
 from a2c_runtime.capture.compiler.recurrences import Recurrence
 from a2c_runtime.capture.compiler.rules import RULES, Out
 from a2c_runtime.capture.draws import is_key_draw
@@ -62,7 +62,7 @@ class Translation:
 
     def _translated(self, position: int, node: Node, operands: list[Primitive]) -> list[Any]:
         if is_key_draw(node) and not self._last_effect:  # so all of them can be drawn ahead, at once
-            keys = self.graph.add("input", [], operands[0].shape, "int32", Place(KEYS, (2, 1), self.keys))
+            keys = self.graph.add("input", [], operands[0].shape, "int32", Location(KEYS, (2, 1), self.keys))
             self.keys += keys.size
             return [keys]
         if node.op in (carried, handed_on):
@@ -97,7 +97,7 @@ class Translation:
         if position in self.direct:
             operands = [self.graph.add("output", [x], x.shape, x.dtype, (position, n)) for n, x in enumerate(operands)]
         call = self.graph.add("torch", [*operands, *earlier], (), "", position)
-        results = [value and self._new("result", [call], value, n) for n, value in enumerate(node.outputs)]
+        results: list[Any] = [value and self._new("result", [call], value, n) for n, value in enumerate(node.outputs)]
         if node.has_effect:
             self._last_effect = call
             self.graph.roots.append(call)

@@ -49,8 +49,10 @@ class _Untouched:
 
     def __init__(self, places: list[Place], known: Layout) -> None:
         self._places, self._known = places, known
+        self._distinct = {id(place.holder) if isinstance(place, Entry) else place: place for place in places}.values()
         self._find_words()
-        self._is_suspect, self._alarms, self._differs = _any_differs(places), 0, partial(_any_differs, places)
+        self._differs: Callable[[], bool] = partial(_any_differs, places)
+        self._is_suspect, self._alarms = self._differs(), 0
 
     def changed(self) -> bool:
         if (last_moved := self._moved()) or self._is_suspect:
@@ -66,7 +68,7 @@ class _Untouched:
     def _find_words(self) -> None:
         tensors = {id(place.holder): place.holder for place in self._places if place.key in _OF_TENSORS}.values()
         of_tensors = [self._known.tensor_words(tensor) for tensor in tensors]
-        of_others = [_words_of(place, self._known) for place in self._places if place.key not in _OF_TENSORS]
+        of_others = [_words_of(place, self._known) for place in self._distinct if place.key not in _OF_TENSORS]
         hooked = (place for place in self._places if place.key is hooks and hook_tables(place.holder) != (None, None))
         self._is_blind = None in (*of_others, *of_tensors) or any(hooked)
         steady = dict.fromkeys(word for words in of_others for word in words or ())
@@ -79,7 +81,7 @@ def change_test(places: list[Place]) -> Callable[[], bool]:
         return ChangeTest(places).changed
     by_words, others = list[Place](), list[Place]()
     for place in places:
-        (others if _words_of(place, known) is None else by_words).append(place)
+        (by_words if isinstance(place, Entry) or _words_of(place, known) else others).append(place)
     return ChangeTest(others, _Untouched(by_words, known).changed).changed
 
 

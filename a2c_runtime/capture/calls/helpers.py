@@ -14,7 +14,7 @@ PATIENCE = 2000  # times that an idle helper offers its core to others before it
 SOON, STREAK = 300e-6, 4  # after so many calls that come so close together, a helper would stay awake for more
 
 
-class Workers:
+class Helpers:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._pool = ThreadPoolExecutor(max(1, threads - 1), thread_name_prefix="tiles")
@@ -39,7 +39,7 @@ class Workers:
         self._board[4] = 0  # their patience
         self._pool.shutdown()
 
-    def with_helpers(self, call: Call, useful: int) -> Callable[[], None]:
+    def waking(self, call: Call, useful: int) -> Callable[[], None]:
         """`call`, which wakes up to `useful` helpers when that is worth it."""
         if not (useful := min(useful, self.threads - 1)):
             return call
