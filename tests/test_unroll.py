@@ -63,7 +63,8 @@ def plain_loop(step, memory, inputs):
 def gradients(make_cell, loop, capturer, steps, rows):
     torch.manual_seed(0)
     network = nn.ModuleList([nn.Linear(5, WIDTH), make_cell(), nn.Linear(WIDTH, 3)])
-    learned_start = nn.Parameter(torch.randn(WIDTH))
+    learned_start, gain = nn.Parameter(torch.randn(WIDTH)), nn.Parameter(torch.ones(()))
+    parameters = [learned_start, gain, *network.parameters()]
 
     def step(memory, inputs):
         memory = network[1](network[0](inputs[0]).tanh(), memory)
@@ -71,8 +72,11 @@ def gradients(make_cell, loop, capturer, steps, rows):
 
     def function(obs, ends, memory):
         outputs = loop(step, memory + learned_start, (obs, ends))
-        loss = (outputs - outputs.mean(0)).sin().mean()
-        return outputs.detach(), torch.autograd.grad(loss, [learned_start, *network.parameters()])
+        (gain * (outputs - outputs.mean(0)).sin().mean()).backward()
+        found = [parameter.grad for parameter in parameters]
+        for parameter in parameters:
+            parameter.grad = None
+        return outputs.detach(), found
 
     captured = capturer(function)
     for weight in (0.0, 1.0):

@@ -175,6 +175,10 @@ class Recorder(OperationMode):
             if op.namespace != "profiler" and is_noted:
                 with self._objecting():
                     node = self._before(op, args, kwargs)
+            elif torch.is_grad_enabled():
+                for leaf in leaves(args):
+                    if isinstance(leaf, Tensor) and leaf.requires_grad:
+                        self.meet(leaf)
             result = op(*args, **kwargs)
             if node:
                 with self._objecting():
