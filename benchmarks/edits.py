@@ -1,7 +1,9 @@
-"""Edits that researchers make to a2c_vec.py, each as replacements in its text."""
+"""Edits that researchers make to a2c_vec.py, each as replacements in its text, and the suite that times them."""
 
+import hashlib
 import importlib.util
 import sys
+import uuid
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -9,8 +11,14 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from a2c_runtime.settings.flags import read_flags
+from benchmarks.harness import Contender, Sample
+from benchmarks.suite import OURS, RoundSuite
+from benchmarks.workload import Stopwatch
+from examples import edits as examples
+
 SCRIPT = Path(__file__).parents[1] / "a2c_vec.py"
-UNEDITED = "unedited"
+WARM_UP = 3  # updates
 
 
 class Edit(NamedTuple):
@@ -194,15 +202,53 @@ class Specks(gym.Env):
 gym.register("Specks-v0", f"{__name__}:Specks", max_episode_steps=100)
 
 
-def edited_script(replacements: dict[str, str], path: Path) -> ModuleType:
+def edited_source(name: str) -> str:
+    if name in examples.FLAGS:
+        return examples.edited(name)
     source = SCRIPT.read_text(encoding="utf-8")
-    for old, new in replacements.items():
+    for old, new in EDITS[name].replacements.items():
         if source.count(old) != 1:
-            raise ValueError(f"a2c_vec.py has {source.count(old)} places for an edit to replace {old!r}")
+            raise ValueError(f"a2c_vec.py has {source.count(old)} places for the edit {name!r} to replace {old!r}")
         source = source.replace(old, new)
-    path.write_text(source, encoding="utf-8")
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    assert spec and spec.loader
-    sys.modules[spec.name] = script = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(script)
-    return script
+    return source
+
+
+def imported(source: str) -> ModuleType:
+    path = Path(f"edited_{hashlib.sha256(source.encode()).hexdigest()[:8]}.py").resolve()
+    if path.stem not in sys.modules:
+        path.write_text(source, encoding="utf-8")
+        spec = importlib.util.spec_from_file_location(path.stem, path)
+        assert spec and spec.loader
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
+    return sys.modules[path.stem]
+
+
+def settings_of(name: str, script: ModuleType) -> dict[str, Any]:
+    if name in examples.FLAGS:
+        return read_flags(script.Args, examples.FLAGS[name].split())
+    return {"algo": "ppo", "preset": False, "env_id": EDITS[name].env_id, **EDITS[name].settings}
+
+
+def speed(name: str, seconds: float, edited: bool = True, **overrides: Any) -> Sample:
+    """Of whole updates, after the first few, in which a changing number is recorded a second time."""
+    script = imported(edited_source(name) if edited else SCRIPT.read_text(encoding="utf-8"))
+    settings = settings_of(name, script) | {"total_timesteps": 10**10, "eval_episodes": 0, "quiet": True, "threads": 1}
+    stopwatch = Stopwatch(seconds)
+    args = script.Args(**settings | overrides, run_dir=f"run-{uuid.uuid4().hex}")
+    summary = script.train(args, callback=lambda run: run.update >= WARM_UP and not stopwatch(run.step)).summary
+    return {"steps_per_second": stopwatch.steps_per_second, "eager_functions": summary["eager_functions"]}
+
+
+def edits(quick: bool) -> RoundSuite:
+    """Edited copies of the script on one thread, beside the same edit under --runner eager and the unedited file."""
+    cells, eager, unedited = {}, "--runner eager", "unedited"
+    for name in [*EDITS, *examples.FLAGS][: 2 if quick else None]:
+        kwargs = {"name": name, "seconds": 0.2 if quick else 0.5}
+        cells[name] = [
+            Contender(OURS, "edits:speed", kwargs),
+            Contender(eager, "edits:speed", kwargs | {"runner": "eager"}),
+        ]
+        if name in EDITS and not EDITS[name].settings:
+            cells[name].append(Contender(unedited, "edits:speed", kwargs | {"edited": False}))
+    return RoundSuite(cells, ["steps_per_second"], [(OURS, eager), (OURS, unedited)], rounds=2 if quick else 3)
