@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from a2c_runtime.base.devices import derived_seed, seed_everything
 from a2c_runtime.base.trees import map_leaves
 from a2c_runtime.envs import EnvConfig
 from a2c_runtime.errors import UserError
@@ -53,7 +54,7 @@ def main(argv: list[str]) -> None:
         mask = np.concatenate(options.action_mask) if options.action_mask else None
         report, lines = _about_state(policy, np.concatenate(options.state), mask)
     else:
-        report, lines = _score(policy, env_of(policy, env_flags), options)
+        report, lines = _score(policy, env_of(policy, env_flags, held_out=True), options)
     print(json.dumps(report) if options.json else "\n".join(lines))
 
 
@@ -64,32 +65,39 @@ def _score(policy: Policy, config: EnvConfig, options: argparse.Namespace) -> tu
         policy.generator.manual_seed(options.seed)
         video.film(policy, config, options.video, options.seed, max_steps, greedy)
     policy.generator.manual_seed(options.seed)
-    returns, lengths = (_watch if options.render else evaluate)(
-        policy, config, episodes, options.seed, max_steps, greedy
-    )
+    seed_everything(derived_seed(options.seed))  # for envs that draw from the global generators
+    scores = (_watch if options.render else evaluate)(policy, config, episodes, options.seed, max_steps, greedy)
+    returns, lengths = scores.returns, scores.lengths
+    arguments = "".join(f" {name}={value!r:.40}" for name, value in config.env_kwargs.items())
     lines = [
-        f"return {returns.mean():.5g} ± {returns.std():.3g} over {episodes} {'greedy' if greedy else 'sampled'} "
-        f"episodes of {config.env_id}",
+        f"return {returns.mean():.5g} ± {returns.std():.3g} over {len(returns)} {'greedy' if greedy else 'sampled'} "
+        f"episodes of {config.env_id}{arguments}",
         f"min {returns.min():.5g}, median {np.median(returns):.5g}, max {returns.max():.5g}; "
         f"mean length {lengths.mean():.5g}",
     ]
-    if cut := int((lengths >= max_steps).sum()):
-        lines.append(f"{cut} of them reached --max-steps {max_steps}")
+    lines += scores.remarks(episodes, f"--max-steps {max_steps}")
+    if scores.cut and greedy:
+        lines.append("--sample scores the policy as it acted in training")
     if options.video:
         lines.append(f"wrote {options.video}")
-    report = {"return_mean": returns.mean(), "return_std": returns.std(), "greedy": greedy}
+    report = {"return_mean": returns.mean(), "return_std": returns.std(), "greedy": greedy, "cut": scores.cut}
     return report | {"returns": returns.tolist(), "lengths": lengths.tolist()}, lines
 
 
 def _watch(policy: Policy, config: EnvConfig, episodes: int, seed: int, max_steps: int, greedy: bool) -> Scores:
     with video.drawing_env(config, "human") as env:
-        rewards = [[step.reward for step in play(policy, env, seed + n, max_steps, greedy)] for n in range(episodes)]
-    return Scores(np.array([sum(episode) for episode in rewards]), np.array([len(episode) for episode in rewards]))
+        played = [list(play(policy, env, seed + n, max_steps, greedy)) for n in range(episodes)]
+    scores = [steps[-1].report or (sum(step.reward for step in steps), len(steps)) for steps in played]
+    returns, lengths = (np.array(column) for column in zip(*scores, strict=True))
+    cut = sum(len(steps) >= max_steps and not steps[-1].terminated for steps in played)
+    return Scores(returns, lengths, cut, from_monitor=any(steps[-1].report for steps in played))
 
 
 def _about_state(policy: Policy, state: np.ndarray, mask: np.ndarray | None) -> tuple[dict[str, Any], list[str]]:
     if policy.memory_size:
         raise UserError("--state cannot be used with a policy that has memory: its answer depends on the whole episode")
+    if mask is None and policy.needs_mask:
+        raise UserError("this policy was trained with action masks: give --state an --action-mask")
     obs = map_leaves(lambda part: part[0], as_batch(policy, state[None]))
     action = map_leaves(lambda part: part.tolist(), policy.act(obs, mask))
     value = policy.value(obs) if policy.agent.has_critic else None

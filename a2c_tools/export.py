@@ -130,5 +130,7 @@ def main(argv: list[str]) -> None:
             print(f"  {role}  {port.name}: {port.type} [{', '.join(map(str, port.shape))}]")
     if policy.memory_size:
         print("state is zeros at the start of an episode, and after that the last step's next_state")
+    if policy.observation_statistics:
+        print("its input is what NormalizeObservation gave the agent: see observation_statistics in docs/runs.md")
     if policy.args.wrappers or policy.args.frame_stack > 1:
         print("its input is what --wrappers and --frame-stack gave the agent: they are not in the file")

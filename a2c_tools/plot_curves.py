@@ -15,10 +15,12 @@ from a2c_runtime.store.metrics import METRICS, Line, read_metrics
 from a2c_runtime.store.run_folder import CONFIG
 from a2c_tools.figures import figure, write_table
 
-USUAL = ("episodic_return", "policy_loss", "value_loss", "entropy", "explained_variance")
+USUAL = ("episodic_return", "eval/return_mean", "policy_loss", "value_loss", "entropy", "explained_variance")
 HEADLINE = ("env_id", "algo", "exp_name", "script")
 UNGROUPED = {"seed", "preset", "threads", "provenance", *OF_ONE_RUN, *REPORTING}
 MOST_POINTS, RESAMPLES = 200, 2000
+FEW_POINTS = 12  # each of so few is marked
+SPIKE, DECADES = 5, 2  # usual ranges beyond the usual range; and how many powers of ten call for a log scale
 
 
 class Logged(NamedTuple):
@@ -133,6 +135,29 @@ def _trailing_mean(values: np.ndarray, window: int) -> np.ndarray:
     return sums / np.minimum(np.arange(1, len(values) + 1), window)
 
 
+def _fit_without_spikes(panel: Any, curves: list[Curve]) -> None:
+    """Leave out of the axis the few values that would flatten the rest, and say how far they go."""
+    if not curves:
+        return
+    values = np.concatenate([np.concatenate([curve.mean, curve.low, curve.high]) for curve in curves])
+    low = min(np.quantile(curve.mean, 0.1, method="higher") for curve in curves)
+    high = max(np.quantile(curve.mean, 0.9, method="lower") for curve in curves)
+    if values.min() > 0 and high > low * 10**DECADES:
+        panel.set_yscale("log")
+        return
+    shown = values[(values >= low - SPIKE * (high - low)) & (values <= high + SPIKE * (high - low))]
+    if high <= low or len(shown) == len(values):
+        return
+    margin = 0.05 * np.ptp(shown)
+    panel.set_ylim(shown.min() - margin, shown.max() + margin)
+    for extreme, edge, height, word in (
+        (values.max(), shown.max(), 0.97, "top"),
+        (values.min(), shown.min(), 0.03, "bottom"),
+    ):
+        if extreme != edge:
+            panel.text(0.98, height, f"off the {word}: {extreme:.3g}", transform=panel.transAxes, ha="right", va=word)
+
+
 def _draw(
     curves: dict[tuple[str, str], Curve], metrics: list[str], groups: dict[str, list[Logged]], x: str, output: Path
 ) -> None:
@@ -143,7 +168,11 @@ def _draw(
         handles = {}
         for (metric, label), curve in curves.items():
             panel, index = axes[metrics.index(metric)], list(groups).index(label)
-            style = {"linestyle": ("-", "--", ":", "-.")[index // 10 % 4], "marker": "o" * (len(curve.x) == 1)}
+            style = {
+                "linestyle": ("-", "--", ":", "-.")[index // 10 % 4],
+                "marker": "o" * (len(curve.x) <= FEW_POINTS),
+                "markersize": 3,
+            }
             (handles[label],) = panel.plot(curve.x, curve.mean, color=f"C{index}", linewidth=1.3, **style)
             panel.fill_between(curve.x, curve.low, curve.high, color=f"C{index}", alpha=0.2, linewidth=0)
         for panel, metric in zip(axes, metrics, strict=False):
@@ -153,6 +182,8 @@ def _draw(
                 panel.xaxis.set_major_formatter(EngFormatter(sep=""))
             if metric.endswith("explained_variance"):  # one wild value would flatten the rest
                 panel.set_ylim(max(panel.get_ylim()[0], -1.05), 1.05)
+            elif metric.startswith("losses/"):
+                _fit_without_spikes(panel, [curve for (name, _), curve in curves.items() if name == metric])
         for panel in axes[len(metrics) :]:
             panel.set_axis_off()
         sizes = {label: len(groups[label]) for label in handles}

@@ -67,6 +67,9 @@ class Sweep:
         print(f"{self.file.method} search for {self.file.metric}: {self.count} trials in {self.folder}", flush=True)
         if done := sum(map(self._is_done, self.trials)):
             print(f"{done} of them were run earlier: for a fresh sweep, choose another --sweep-dir")
+        names = {name.partition(".")[0] for name in self._swept()} | self._settings({}).keys()
+        if names & {"eval_env_id", "eval_env_kwargs"} and "eval" not in self.file.metric:
+            print(f"{self.file.metric} is not measured on the evaluation env: to rank by that, use eval_return_mean")
         if "early_terminate" in self.file.content:
             print("early_terminate needs a W&B server, so every trial runs to its end")
         due = self._due()
@@ -198,9 +201,11 @@ class Sweep:
 
 def _find_program(program: str | None, sweep_file: Path) -> str | None:
     """As `wandb agent` does, from the current folder; or else beside the sweep file."""
-    for path in (Path(program), sweep_file.parent / program) if program else ():
+    # `python -m ${program}` names a module.
+    names = [program, f"{program.replace('.', '/')}.py"] if program else []
+    for path in (folder / name for name in names for folder in (Path(), sweep_file.parent)):
         if path.is_file():
             return str(path)
-    if program not in (None, "a2c_vec.py", "a2c-vec"):
+    if program not in (None, "a2c_vec.py", "a2c_vec", "a2c-vec"):
         raise UserError(f"the program of {sweep_file}, {program}, is not there: mend it, or name it with --script")
     return None

@@ -3,6 +3,7 @@ from tiny_envs import Cue
 from training import train
 
 import a2c_vec
+from a2c_runtime.run.diagnosis import Diagnosis
 
 CARTPOLE = {"vector": "native", "num_envs": 16, "num_steps": 32, "hidden_sizes": (64, 64), "learning_rate": 3e-3}
 CARTPOLE |= {"total_timesteps": 200_000, "quiet": False, "ent_coef": 0.0, "shared_backbone": False, "norm_adv": True}
@@ -50,3 +51,13 @@ def test_a_solved_task_with_no_entropy_and_nothing_to_explain_is_no_failure(caps
     assert result.summary["return_mean_100"] == 1
     assert max(result.policy.distribution(0)[0]["probabilities"]) > 0.999
     assert not warnings(capsys)
+
+
+@pytest.mark.parametrize(("last_return", "is_reported"), [(0.95, False), (-0.5, True)])
+def test_with_no_known_goal_a_blind_critic_is_reported_only_if_the_return_has_not_risen(last_return, is_reported):
+    said = []
+    diagnosis = Diagnosis(a2c_vec.Args(total_timesteps=500_000), [(1, 4)], None, (-0.5, 0.05), said.append)
+    for n in range(1, 51):
+        line = {"losses/explained_variance": 0.0, "charts/return_mean_100": last_return if n > 15 else -0.5}
+        diagnosis.read(line | {"step": 10_000 * n, "update": 20 * n})
+    assert bool(said) == is_reported

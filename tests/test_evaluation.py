@@ -24,7 +24,7 @@ def test_a_loaded_policy_gives_the_trained_agents_actions_on_raw_observations(en
     assert len(np.unique(actions)) > 1
     assert np.array_equal(actions, [result.policy.act(obs) for obs in observations])
     with torch.no_grad():
-        policy, values = agent(Stored((torch.from_numpy(observations),)))
+        policy, values, _ = agent(Stored((torch.from_numpy(observations),)))
     np.testing.assert_allclose(actions, agent.actions.to_env(policy.mode)[0], atol=1e-5)
     np.testing.assert_allclose(loaded.value_batch(observations), values * agent.return_scale.scale, rtol=1e-5)
 

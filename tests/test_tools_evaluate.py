@@ -43,7 +43,7 @@ def test_env_flags_change_the_env_and_cut_episodes_are_told(run, capsys):
     assert report(capsys, run, "--episodes", "2", "--max-episode-steps", "3")["lengths"] == [3, 3]
     tool("evaluate", run, "--best", "--episodes", "2", "--max-steps", "4")
     printed = capsys.readouterr().out
-    assert "return 4 ± 0 over 2 greedy episodes" in printed and "2 of them reached --max-steps 4" in printed
+    assert "return 4 ± 0 over 2 greedy episodes" in printed and "2 of 2 episodes were cut" in printed
 
 
 def test_a_window_and_a_video_show_the_episodes_that_are_scored(run, capsys):

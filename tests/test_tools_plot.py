@@ -121,3 +121,17 @@ def test_a_heatmap_has_a_cell_for_each_pair_of_whole_numbers():
 def test_a_mistake_gets_one_line(argv, words):
     write_run("a", [1, 2, 3])
     assert words in refusal(tool, "plot", *argv)
+
+
+def test_evaluations_are_drawn_and_a_spike_does_not_flatten_its_panel(monkeypatch):
+    figure = pytest.importorskip("matplotlib.figure").Figure
+    write_run("run", [0, 1, 2])
+    lines = [{"step": n, "losses/value_loss": 1e6 if n == 2 else 1 + n % 3} for n in range(1, 21)]
+    lines[9]["eval/return_mean"], lines[19]["eval/return_mean"] = 5, 7
+    Path("run/metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    panels = {}
+    monkeypatch.setattr(figure, "savefig", lambda self, *_, **__: panels.update({x.get_title(): x for x in self.axes}))
+    tool("plot", "run")
+    assert panels["eval/return mean"].lines[0].get_ydata().tolist() == [5, 7]
+    assert panels["value loss"].get_ylim() == pytest.approx((0.9, 3.1))
+    assert panels["value loss"].texts[0].get_text() == "off the top: 1e+06"

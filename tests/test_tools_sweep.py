@@ -171,3 +171,13 @@ def test_a_parameter_that_is_listed_twice_is_refused():
 def test_every_shipped_sweep_passes_the_checks_before_the_first_trial(path):
     Path("file").touch()
     assert "cannot write to" in refusal(tool, "sweep", path, "--sweep-dir", "file")
+
+
+def test_a_program_may_be_a_module_and_the_evaluation_env_decides_the_ranking(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), str(ROOT / "tests")]))
+    parameters = {"env_kwargs.wage": {"value": 9}, "eval_env_kwargs.wage": {"values": [1, 2]}}
+    command = ["${env}", "python", "-m", "${program}", "${args}"]
+    metric = {"name": "eval_return_mean", "goal": "maximize"}
+    path = write_sweep(parameters, program="a2c_vec", command=command, metric=metric)
+    tool("sweep", path, "--jobs", 1, *flags(env_id="scored_envs:Pays-v0", total_timesteps=1, eval_episodes=1))
+    assert [trial["runs"]["1"]["metrics"]["eval_return_mean"] for trial in trials()] == [6, 12]

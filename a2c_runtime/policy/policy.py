@@ -4,20 +4,24 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 from torch import Tensor
 from torch.distributions import Categorical, Independent
 
 from a2c_runtime.agent.actions import Choices, greedy
 from a2c_runtime.base.devices import torch_settings
-from a2c_runtime.base.masks import MASK, as_array
-from a2c_runtime.base.trees import map_leaves, with_leaves
+from a2c_runtime.base.masks import MASK
+from a2c_runtime.base.trees import leaves, with_leaves
 from a2c_runtime.capture import Capturer
 from a2c_runtime.envs.buffers import ObservationBuffer, Stored
 from a2c_runtime.errors import UserError
+from a2c_runtime.policy.inputs import Inputs
+from a2c_runtime.policy.statistics import Normalisers, Statistics
 from a2c_runtime.settings.resolving import stored_args
 from a2c_runtime.settings.schema import RunArgs
 from a2c_runtime.spaces import rebuild
@@ -28,6 +32,7 @@ _GLOBAL_GENERATOR = threading.Lock()
 
 
 Memory = Tensor | None
+Env = TypeVar("Env", bound=gym.Env | VectorEnv)
 
 
 def memory_size(agent: Any) -> int:
@@ -36,7 +41,10 @@ def memory_size(agent: Any) -> int:
 
 def think(agent: Any, obs: Stored, memory: Memory) -> tuple[Any, Tensor, Memory]:
     """The policy, the values and the next memory. A script's agent need not know of memory."""
-    return (*agent(obs)[:2], None) if memory is None else agent(obs, memory)
+    if memory is not None:
+        return agent(obs, memory)
+    policy, values, *_ = agent(obs)
+    return policy, values, None
 
 
 def greedy_action(agent: Any, obs: Stored, memory: Memory) -> tuple[tuple[Tensor, ...], Memory]:
@@ -61,11 +69,17 @@ class Policy:
         self.env_from_python = env_from_python  # then args.env_id is only a name
         self.was_masked = False  # whether training saw action masks
         self.observation_space, self.action_space = agent.observations.space, agent.actions.space
+        self.observation_statistics: Statistics | None = None  # of training's NormalizeObservation wrapper
+        self._inputs, self._batches_have_masks = Inputs(self.observation_space, self.action_space), False
         self.memory_size = memory_size(agent)
         self.generator = torch.Generator().manual_seed(args.seed)
         capture = Capturer("eager" if args.runner == "eager" else "onnx", say=lambda message: None)
         self._greedy, self._sampled = capture(greedy_action, agent), capture(sampled_action, agent)
         self._buffers: dict[tuple[int, bool], ObservationBuffer] = {}
+
+    @property
+    def needs_mask(self) -> bool:
+        return self.was_masked and not self._inputs.mask_is_observed
 
     def episode(self) -> "Episode":
         """For playing one episode from its start, with the memory of a recurrent policy."""
@@ -84,7 +98,7 @@ class Policy:
     def value(self, obs: Any) -> float:
         """V of one observation, in the env's reward units."""
         self._refuse_if_recurrent("value")
-        return float(self._values(obs, None, None))
+        return float(self._values(self._inputs.one(obs), None, None))
 
     def value_batch(self, obs: Any) -> np.ndarray:
         self._refuse_if_recurrent("value")
@@ -94,6 +108,12 @@ class Policy:
         """For each element of the action, {"probabilities": [...]} or {"mean": m, "std": s} in the env's units."""
         self._refuse_if_recurrent("distribution")
         return self._distribution(obs, action_mask, None)
+
+    def freeze_statistics(self, env: Env) -> Env:
+        """Give the env's NormalizeObservation the statistics that training's had, for good. Returns the env."""
+        if self.observation_statistics:
+            Normalisers(env).write(self.observation_statistics, frozen=True)
+        return env
 
     def follow(self, agent: Any) -> None:
         """Take the weights, and the numbers among the layers' attributes, of an agent like this one's."""
@@ -115,20 +135,35 @@ class Policy:
             )
 
     def _count(self, obs: Any) -> int:
-        return len(self.agent.observations.parts[0].pick(obs))
+        return self._inputs.count(obs)
+
+    def _store_one(self, obs: Any, action_mask: Any) -> ObservationBuffer:
+        if action_mask is None:
+            self._refuse_if_masked("action_mask")
+        return self._store(self._inputs.one(obs), self._inputs.mask_info(action_mask), None)
+
+    def _refuse_if_masked(self, argument: str) -> None:
+        if self.needs_mask:
+            raise UserError(
+                f"this policy was trained with action masks, and without one it may choose a forbidden action: pass "
+                f"{argument}, with {self._inputs.mask_size} ones if every action is allowed"
+            )
 
     def _act_on_one(self, obs: Any, action_mask: Any, greedy: bool, memory: Memory) -> tuple[Any, Memory]:
-        batch, memory = self._act(self._store(obs, _mask_info(action_mask), None), greedy, np.True_, memory)
+        batch, memory = self._act(self._store_one(obs, action_mask), greedy, np.True_, memory)
         return with_leaves(self.agent.actions.skeleton, (part[0] for part in batch)), memory
 
     def _act_on_batch(
         self, obs: Any, info: dict[str, Any], greedy: bool, acting: Any, memory: Memory
     ) -> tuple[Any, Memory]:
+        self._batches_have_masks |= MASK in info
+        if not self._batches_have_masks:  # later ones may lack it, as when every env has just ended
+            self._refuse_if_masked("info['action_mask']")
         batch, memory = self._act(self._store(obs, info, self._count(obs)), greedy, acting, memory)
         return with_leaves(self.agent.actions.skeleton, batch), memory
 
     def _distribution(self, obs: Any, action_mask: Any, memory: Memory) -> list[dict[str, Any]]:
-        policy = think(self.agent, self._store(obs, _mask_info(action_mask), None).stored, memory)[0]
+        policy = think(self.agent, self._store_one(obs, action_mask).stored, memory)[0]
         offsets, gains = self.agent.actions.units()
         elements: list[dict[str, Any]] = []
         for factor in getattr(policy, "factors", [policy]):
@@ -204,13 +239,18 @@ class Episode:
 
     def act_batch(self, obs: Any, info: dict[str, Any], greedy: bool = True, acting: Any = np.True_) -> Any:
         """For a VectorEnv whose envs were all reset together."""
-        before = self._current(self._policy._count(obs))
+        before = self._current(self._policy._count(obs)) if self._policy.memory_size else None
         actions, self._memory = self._policy._act_on_batch(obs, info, greedy, acting, before)
         return actions
 
+    def forget(self, row: int) -> None:
+        """For an env of the batch that begins another episode."""
+        if self._memory is not None:
+            self._memory[row] = 0
+
     def value(self, obs: Any) -> float:
         """V of the observation that was just acted on, or of the next one."""
-        return float(self._policy._values(obs, None, self._memory_for("value", obs)))
+        return float(self._policy._values(self._policy._inputs.one(obs), None, self._memory_for("value", obs)))
 
     def distribution(self, obs: Any, action_mask: Any = None) -> list[dict[str, Any]]:
         return self._policy._distribution(obs, action_mask, self._memory_for("distribution", obs))
@@ -232,7 +272,7 @@ class Episode:
         return self._current(1)
 
     def _contents(self, obs: Any) -> list[bytes]:
-        return [as_array(part.pick(obs)).astype(float).tobytes() for part in self._policy.agent.observations.parts]
+        return [leaf.tobytes() for leaf in leaves(self._policy._inputs.one(obs))]
 
 
 class _Acted(NamedTuple):
@@ -246,10 +286,9 @@ def _is_equal(own: Tensor | None, theirs: Tensor) -> bool:
     return own is not None and torch.equal(own, theirs.cpu())
 
 
-def _mask_info(action_mask: Any) -> dict[str, Any]:
-    if action_mask is None:
-        return {}
-    return {MASK: map_leaves(np.asarray, action_mask)}
+def saved_statistics(checkpoint: dict[str, Any]) -> Statistics | None:
+    saved = checkpoint.get("observation_statistics")
+    return Statistics(saved["mean"].numpy(), saved["var"].numpy(), saved["samples"]) if saved else None
 
 
 def load_policy(source: str | PathLike, args_class: type[RunArgs], make_agent: Callable[..., Any]) -> Policy:
@@ -262,4 +301,5 @@ def load_policy(source: str | PathLike, args_class: type[RunArgs], make_agent: C
     load_attributes(agent, checkpoint)
     policy = Policy(agent.cpu(), args, checkpoint["env_from_python"])
     policy.was_masked = checkpoint["masked"]
+    policy.observation_statistics = saved_statistics(checkpoint)
     return policy

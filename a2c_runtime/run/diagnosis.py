@@ -13,6 +13,7 @@ LONGEST_WAIT = 2_000_000  # steps that a critic is given, in a long run
 COLLAPSED = 0.02  # of a uniform choice's entropy, or of a continuous action's half-width as its deviation
 NEAR_ZERO, WORKED = 0.05, 0.5  # explained variance
 FIRST_EPISODES = 10
+CLEAR_RISE = 3  # standard errors of the untrained policy's return
 ENTROPY, EXPLAINED, RETURN = "losses/entropy", "losses/explained_variance", "charts/return_mean_100"
 
 
@@ -25,7 +26,8 @@ class Diagnosis:
         self.first_returns: tuple[float, float] | None = first  # the untrained policy's mean, and its standard error
         narrow = math.log(COLLAPSED * math.sqrt(2 * math.pi * math.e))
         self._collapsed = sum(n * (COLLAPSED * math.log(options) if options else narrow) for n, options in groups)
-        self._critic_due = min(max(2 * STEPS, args.total_timesteps // 5), LONGEST_WAIT)
+        share = 2 if goal is None else 5  # with no goal, a slow start is hard to tell from a failure
+        self._critic_due = min(max(2 * STEPS, args.total_timesteps // share), LONGEST_WAIT)
         self._window: list[Line] | None = []  # each is None once its verdict is given
         self._explained: list[float] | None = []
 
@@ -60,8 +62,12 @@ class Diagnosis:
         if len(explained) < 2 * LINES or line["step"] < self._critic_due or line["update"] < 2 * UPDATES:
             return
         self._explained = None
-        if self._goal is None or not self.first_returns:
+        if not self.first_returns:
             excused = max(explained) >= WORKED
+        elif self._goal is None:
+            first, error = self.first_returns
+            has_risen = line.get(RETURN, -math.inf) > first + CLEAR_RISE * error
+            excused = has_risen or max(explained) >= WORKED or bool(self._args.init_from)
         else:
             excused = line.get(RETURN, -math.inf) >= min(self._goal, (self.first_returns[0] + self._goal) / 2)
         if sorted(explained)[len(explained) * 3 // 4] < NEAR_ZERO and not excused:

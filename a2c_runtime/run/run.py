@@ -1,10 +1,9 @@
 """One training run, as the script and a callback see it."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,14 +14,15 @@ from a2c_runtime.agent.precision import train_convolutions_in_bf16
 from a2c_runtime.base.devices import seed_everything
 from a2c_runtime.envs.tensors import TensorEnvs
 from a2c_runtime.errors import UserError
-from a2c_runtime.policy.policy import Policy
+from a2c_runtime.policy.policy import Policy, saved_statistics
+from a2c_runtime.policy.statistics import Normalisers
+from a2c_runtime.run.env_sources import EnvSource
 from a2c_runtime.run.keeping import Kept
 from a2c_runtime.run.progress import Progress
 from a2c_runtime.run.schedule import Schedule
 from a2c_runtime.run.setup import (
     ENVS,
     GLOBAL,
-    EnvSource,
     open_setup,
     refuse_oversized,
     refuse_unusable_memory,
@@ -31,10 +31,10 @@ from a2c_runtime.run.setup import (
 from a2c_runtime.run.state import State
 from a2c_runtime.run.supervisor import Supervisor
 from a2c_runtime.settings.schema import RunArgs
-from a2c_runtime.store.checkpoint import KEPT_AGENT, KEPT_OPTIMIZER, read_checkpoint
-from a2c_runtime.store.metrics import COUNTERS
+from a2c_runtime.store.checkpoint import BEST, KEPT_AGENT, KEPT_OPTIMIZER, read_checkpoint
+from a2c_runtime.store.run_folder import checkpoint_name
 
-Callback = Callable[["Run"], bool | None]
+Callback = Callable[["Run"], bool | None] | Sequence[Callable[["Run"], bool | None]]
 _ONE_AT_A_TIME = threading.RLock()
 
 
@@ -54,7 +54,13 @@ class Run:
     def __init__(
         self, args: RunArgs, env: EnvSource = None, callback: Callback | None = None, eval_env: EnvSource = None
     ) -> None:
-        self._request, self._callback = (args, env), callback
+        self._request = args, env, eval_env
+        self._callbacks: list[Any] = (
+            [*callback] if isinstance(callback, Sequence) else [callback] * (callback is not None)
+        )
+        for given in self._callbacks:
+            if not callable(given):
+                raise UserError(f"callback must be a function of the run, or a list of them, not {given!r:.60}")
         self._supervisor: Supervisor | None = None
 
     def __enter__(self) -> Self:
@@ -63,7 +69,7 @@ class Run:
                 raise UserError("another thread is training, and runs share torch's generator: use a process for each")
             stack.callback(_ONE_AT_A_TIME.release)
             self._progress = Progress()
-            self._setup = setup = open_setup(*self._request, self._callback is not None, self._progress, stack)
+            self._setup = setup = open_setup(*self._request, bool(self._callbacks), self._progress, stack)
             self._stack = stack.pop_all()
         self.args, self.device, self.ranks, self.capture = setup.args, setup.device, setup.ranks, setup.capture
         self.observation_space, self.action_space = setup.observation_space, setup.action_space
@@ -83,13 +89,16 @@ class Run:
         refuse_oversized(setup, self.num_steps, agent)
         if args.bf16:
             train_convolutions_in_bf16(agent)
+        earlier = setup.resumed or (read_checkpoint(args.init_from) if args.init_from else None)
+        normalisers, statistics = Normalisers(setup.envs.vector_env), saved_statistics(earlier or {})
+        normalisers.write(statistics, frozen=False)  # before the first reset
         seed_everything(setup.seed(GLOBAL))
         envs = TensorEnvs(setup.envs, args.env_id, self.device, setup.seed(ENVS), whole_episodes, args.log_info)
-        self._state = state = State(setup, self._schedule, envs, agent, optimizer, self._kept)
+        self._state = state = State(setup, self._schedule, envs, agent, optimizer, self._kept, normalisers, statistics)
         if setup.resumed:
             state.restore(setup.resumed, self.say)
-        elif args.init_from:
-            state.initialise_from(read_checkpoint(args.init_from))
+        elif earlier:
+            state.initialise_from(earlier)
         self.ranks.copy_from_first(agent)
         self._kept.saved_apart += [agent, optimizer]
         self._kept.ignored.append(envs)
@@ -98,7 +107,7 @@ class Run:
                 self._kept.keep(name, module)
         self.capture.hand_contexts_to(self._kept.keep_context)
         self._share_threads_with_torch()
-        callback = partial(self._callback, self) if self._callback else None
+        callback = self._call_back if self._callbacks else None
         self._supervisor = Supervisor(state, self.num_steps, callback, self._progress, self._stack)
         self.steps = self._supervisor.steps
         self._kept.ignored.append(self.steps)
@@ -123,10 +132,18 @@ class Run:
         self._supervisor.end_update(metrics)
 
     def log(self, name: str, value: float) -> None:
-        """Add a metric. The next log line gives the mean of the values since the last."""
-        if name in COUNTERS:
-            raise UserError(f"every log line has {name!r} already: give the metric another name")
-        self._state.envs.episodes.note(name, float(value))
+        """Add a metric. One that comes at every update is averaged between log lines, unless it is named eval..."""
+        assert self._supervisor, "call run.start first"
+        self._supervisor.own_metrics.note(name, float(value))
+
+    def save(self, name: str) -> Path:
+        """Write the run as it is now to NAME.pt in its folder, and return that path."""
+        assert self._supervisor, "call run.start first"
+        file = checkpoint_name(name)
+        if file.lower() == BEST and self.args.eval_every:
+            raise UserError(f"--eval-every keeps {BEST} itself: give run.save another name")
+        self._supervisor.save(file)
+        return self.run_dir / file
 
     def policy(self) -> Policy:
         return self._state.policy()
@@ -165,6 +182,12 @@ class Run:
                 raise error  # so that the stack's exits see it
         if self._supervisor:
             self._supervisor.raise_if_interrupted()
+
+    def _call_back(self) -> bool:
+        stop = False
+        for callback in self._callbacks:
+            stop |= bool(callback(self))
+        return stop
 
     def _share_threads_with_torch(self) -> None:
         """Idle torch threads spin, so they are only for large work that runs in torch's kernels."""

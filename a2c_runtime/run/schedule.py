@@ -18,6 +18,7 @@ class Schedule:
         self._log_every = args.log_every or max(10_000, args.total_timesteps // 200)
         self._next_log = self._next_multiple(self._log_every)
         self._next_eval = self._next_multiple(args.eval_every) if args.eval_every and args.eval_episodes else math.inf
+        self.next_keep = self._next_multiple(args.keep_every) if args.keep_every else math.inf
         self.next_save = math.inf  # by the clock
 
     def start(self) -> None:
@@ -44,6 +45,9 @@ class Schedule:
         if evaluating := self.step >= self._next_eval:
             self._next_eval = self._next_multiple(self._args.eval_every)
         return evaluating
+
+    def kept(self) -> None:
+        self.next_keep = self._next_multiple(self._args.keep_every)
 
     def saved(self) -> None:
         self.next_save = time.perf_counter() + self._args.checkpoint_seconds

@@ -9,23 +9,31 @@ from typing import Any
 
 import gymnasium as gym
 import torch
-from gymnasium.vector import VectorEnv
 
 from a2c_runtime.agent.observations import image_layout
 from a2c_runtime.base import machine
 from a2c_runtime.base.devices import choose_device, choose_runner, derived_seed, seed_everything, torch_settings
 from a2c_runtime.capture import Capturer
-from a2c_runtime.envs import EnvConfig, Envs, make_envs
+from a2c_runtime.envs import Envs, make_envs
+from a2c_runtime.envs.adopt import is_vector_env, ready_envs
 from a2c_runtime.errors import UserError
+from a2c_runtime.policy import video
 from a2c_runtime.policy.policy import memory_size
+from a2c_runtime.run.env_sources import (
+    EnvSource,
+    EvalEnv,
+    choose_eval_env,
+    env_config,
+    refuse_other_eval_spaces,
+    refuse_unless_source,
+)
+from a2c_runtime.run.generators import own_generators
 from a2c_runtime.run.progress import Progress
 from a2c_runtime.run.ranks import Ranks
 from a2c_runtime.settings.resolving import notes, resolve
-from a2c_runtime.settings.schema import RunArgs, flag
+from a2c_runtime.settings.schema import RunArgs
 from a2c_runtime.spaces import action_groups, parts_of, storage_dtype
 
-EnvSource = Callable[[], gym.Env] | VectorEnv | None
-ENV_SETTINGS = ("env_id", "env_kwargs", "wrappers", "frame_stack", "max_episode_steps", "obs_keys", "log_info")
 WEIGHTS, ENVS, GLOBAL, EVALUATION = 0, 1, 3, 4  # the streams that a seed is split into
 BYTES_A_STEP = 3000  # that activations and the estimators' temporaries take while an update is recorded
 
@@ -43,7 +51,7 @@ class Setup:
     capture: Capturer
     env_source: EnvSource
     envs: Envs
-    copies: EnvConfig | None  # how to make more envs like these, if that can be done
+    eval_env: EvalEnv
     seed: Callable[[int], int]  # of a stream
 
     @property
@@ -55,42 +63,57 @@ class Setup:
         return self.envs.vector_env.single_action_space
 
 
-def open_setup(given: RunArgs, env: EnvSource, has_callback: bool, progress: Progress, stack: ExitStack) -> Setup:
+def open_setup(
+    given: RunArgs, env: EnvSource, eval_env: EnvSource, has_callback: bool, progress: Progress, stack: ExitStack
+) -> Setup:
     """`stack` closes what is opened."""
     created, ranks = time.perf_counter(), Ranks()
-    if not (env is None or isinstance(env, VectorEnv) or callable(env)):
-        raise UserError("env must be a VectorEnv, or a function that makes one env, such as lambda: MyEnv()")
+    refuse_unless_source("env", env)
+    refuse_unless_source("eval_env", eval_env)
     named = env is None or "env_id" in given.chosen()
     resolved = resolve(given, use_presets=named)
     args, resumed = resolved.args, resolved.checkpoint
     if resumed and resumed["env_from_python"] and env is None:
         raise UserError("this run's env came from Python: resume it with train(Args(resume=...), env=...)")
+    if resumed and resumed.get("eval_env_from_python") and eval_env is None and not args.eval_env_id:
+        raise UserError("this run's evaluation env came from Python: pass eval_env to train again")
     if not named and not resumed:
-        args.env_id = type(env.unwrapped).__name__ if isinstance(env, VectorEnv) else "custom-env"
+        args.env_id = type(getattr(env, "unwrapped", env)).__name__ if is_vector_env(env) else "custom-env"
     progress.quiet = args.quiet or ranks.rank > 0
 
     def seed(stream: int) -> int:
         return derived_seed(args.seed, stream, ranks.rank, resumed["counters"]["step"] if resumed else 0)
 
-    device, threads = choose_device(args.device, args.cuda, progress.say), args.threads or machine.cores()
+    device, cores = choose_device(args.device, args.cuda, progress.say), machine.cores()
+    threads = min(args.threads or cores, cores)
     capture = Capturer(choose_runner(args.runner, device), threads, progress.say)
     stack.callback(capture.close)
     stack.enter_context(torch_settings(args.tf32))
     stack.enter_context(ranks.joined(device))
-    seed_everything(seed(GLOBAL))
-    if isinstance(env, VectorEnv):
-        envs, copies = ready_envs(args, env), None
-    else:
+    evaluation = choose_eval_env(args, env, eval_env)
+
+    def open_envs() -> Envs:
+        seed_everything(seed(GLOBAL))
+        if is_vector_env(env):
+            return ready_envs(args, env, evaluation.is_separate)
         _refuse_unless_it_fits(args.num_steps, args.num_envs, 0, device)  # before making that many envs
-        copies = env_config(args, env)
+        config = env_config(args, env)  # type: ignore[arg-type]
         envs = make_envs(
-            copies, args.num_envs, args.vector, seed(ENVS), str(device), has_callback, threads=args.threads
+            config, args.num_envs, args.vector, seed(ENVS), str(device), has_callback, threads=args.threads
         )
         stack.enter_context(closing(envs.vector_env))
-    if envs.backend == "godot":
-        if args.eval_every or args.capture_video:
-            raise UserError("a Godot game has no spare envs for --eval-every or --capture-video: leave them out")
-        copies = None
+        return envs
+
+    envs = open_envs()
+    try:
+        if ranks.rank == 0:
+            _try_evaluation(args, evaluation, envs)
+    except UserError:
+        if envs.backend == "given" or evaluation.ready:
+            raise
+        envs.vector_env.close()  # it may be a simulator of which one copy can be open
+        _try_evaluation(args, evaluation, envs)
+        envs = open_envs()
     args.num_envs = envs.vector_env.num_envs
     parts = parts_of(envs.vector_env.single_observation_space, "observation")
     if has_images := any(image_layout(part.space) for part in parts):
@@ -103,8 +126,33 @@ def open_setup(given: RunArgs, env: EnvSource, has_callback: bool, progress: Pro
         continuous_actions=any(not group.options for group in action_groups(envs.vector_env.single_action_space)),
     )
     return Setup(
-        created, args, resolved.first_settings, lines, resumed, device, threads, ranks, capture, env, envs, copies, seed
+        created,
+        args,
+        resolved.first_settings,
+        lines,
+        resumed,
+        device,
+        threads,
+        ranks,
+        capture,
+        env,
+        envs,
+        evaluation,
+        seed,
     )
+
+
+def _try_evaluation(args: RunArgs, evaluation: EvalEnv, envs: Envs) -> None:
+    """Find now what would otherwise fail only once training is over."""
+    if evaluation.ready:
+        refuse_other_eval_spaces(envs.vector_env, evaluation.ready.vector_env)
+    elif evaluation.config and (evaluation.is_separate or args.capture_video):
+        with own_generators(args.seed):
+            if evaluation.is_separate:
+                with closing(make_envs(evaluation.config, 1, "sync").vector_env) as other:
+                    refuse_other_eval_spaces(envs.vector_env, other)
+            if args.capture_video:
+                video.refuse_unfilmable(evaluation.config)
 
 
 def rollout_length(setup: Setup, whole_episodes: bool) -> int:
@@ -153,30 +201,3 @@ def _refuse_unless_it_fits(length: int, num_envs: int, bytes_a_step: int, device
             f"a rollout of {num_envs:,} envs by {length:,} steps needs {needed / 2**30:,.1f} GiB and "
             f"{free / 2**30:,.1f} GiB are free: lower --num-envs or --num-steps"
         )
-
-
-def env_config(args: RunArgs, factory: Callable[[], Any] | None = None) -> EnvConfig:
-    return EnvConfig(**{name: getattr(args, name) for name in ENV_SETTINGS}, factory=factory)
-
-
-def ready_envs(args: RunArgs, envs: VectorEnv) -> Envs:
-    untouched = type(args)()  # type: ignore[call-arg]
-    for name in ("env_kwargs", "wrappers", "frame_stack", "obs_keys", "vector", "eval_every", "capture_video"):
-        if getattr(args, name) != getattr(untouched, name):
-            raise UserError(f"{flag(name)} cannot apply to a ready VectorEnv: pass a function that makes one env")
-    specs = [env.spec for env in getattr(envs.unwrapped, "envs", [])] or [envs.spec]
-    limits = [spec and spec.max_episode_steps or 0 for spec in specs]
-    time_limit = max(limits) if all(limits) else None
-    if args.max_episode_steps and args.max_episode_steps != time_limit:
-        raise UserError("--max-episode-steps cannot apply to a ready VectorEnv: give its envs a TimeLimit")
-    return Envs(envs, "given", time_limit)
-
-
-def refuse_other_space(name: str, saved: gym.Space, found: gym.Space, exact: bool) -> None:
-    """Unless `exact`, bounds may differ, as they do between variants of an env."""
-    alike = type(saved) is type(found) and saved.shape == found.shape
-    fits = saved == found if exact else alike and gym.spaces.flatdim(saved) == gym.spaces.flatdim(found)
-    # Dict spaces compare equal whatever the order of their keys, which is the order of the network's inputs and heads.
-    if not fits or [part.path for part in parts_of(saved, name)] != [part.path for part in parts_of(found, name)]:
-        message = f"the checkpoint's {name} is {saved} but the env's is {found}: use the env that it was trained on"
-        raise UserError(" ".join(message.split()))

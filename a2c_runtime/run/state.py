@@ -12,14 +12,14 @@ import torch
 from a2c_runtime.envs.tensors import TensorEnvs
 from a2c_runtime.errors import UserError
 from a2c_runtime.policy.policy import Policy
+from a2c_runtime.policy.statistics import Normalisers, Statistics
+from a2c_runtime.run.env_sources import SPACES, refuse_other_space
 from a2c_runtime.run.keeping import Kept
 from a2c_runtime.run.schedule import Schedule
-from a2c_runtime.run.setup import Setup, refuse_other_space
+from a2c_runtime.run.setup import Setup
 from a2c_runtime.settings.resolving import plain
 from a2c_runtime.spaces import describe, rebuild
 from a2c_runtime.store.checkpoint import CHECKPOINT, architecture, load_weights
-
-SPACES = ("observation_space", "action_space")
 
 
 class BadWeights(UserError):
@@ -34,6 +34,9 @@ class State:
     agent: Any
     optimizer: Any
     kept: Kept
+    normalisers: Normalisers
+    statistics: Statistics | None  # as they were last read
+    envs_can_answer: bool = True  # not once they are closed, or were stopped in the middle of a step
     _policy: Policy | None = field(default=None, init=False)
 
     @property
@@ -45,8 +48,14 @@ class State:
         if self._policy is None or architecture(self._policy.agent) != architecture(self.agent):
             self._policy = Policy(copy.deepcopy(self.agent).cpu(), self.setup.args, self.setup.env_source is not None)
         self._policy.was_masked = self.envs.seen.was_masked
+        self._policy.observation_statistics = self.read_statistics()
         self._policy.follow(self.agent)
         return self._policy
+
+    def read_statistics(self) -> Statistics | None:
+        if self.envs_can_answer or not self.normalisers.are_remote:
+            self.statistics = self.normalisers.read()
+        return self.statistics
 
     def check_weights(self) -> None:
         weights = [parameter.detach().reshape(-1) for parameter in self.agent.parameters()]
@@ -59,11 +68,19 @@ class State:
     def snapshot(self) -> dict[str, Any]:
         setup, episodes, device = self.setup, self.envs.episodes, self.setup.device
         episodes.mean_100()  # brings the count and the recent returns up to date
+        statistics = self.read_statistics()
         return {
             "script": self.script.name,
             "settings": plain(setup.args.settings()),
             "first_settings": plain(setup.first_settings),
             "env_from_python": setup.env_source is not None,
+            "eval_env_from_python": setup.eval_env.from_python,
+            "observation_statistics": statistics
+            and {
+                "mean": torch.tensor(statistics.mean),
+                "var": torch.tensor(statistics.var),
+                "samples": statistics.samples,
+            },
             "masked": self.envs.seen.was_masked,
             **{name: describe(getattr(setup, name)) for name in SPACES},
             "architecture": architecture(self.agent),

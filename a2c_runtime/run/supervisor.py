@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -10,10 +11,14 @@ import torch
 from a2c_runtime.capture.captured import StaleReplay
 from a2c_runtime.envs.tensors import NonFiniteAction
 from a2c_runtime.errors import Interrupted
+from a2c_runtime.run.own_metrics import OwnMetrics
 from a2c_runtime.run.progress import Progress
 from a2c_runtime.run.records import Records
 from a2c_runtime.run.signals import Signals
 from a2c_runtime.run.state import BadWeights, State
+from a2c_runtime.store.metrics import COUNTERS, Line
+
+SLOW_SECONDS = 2.0  # a rollout that takes longer shows its progress
 
 
 class Supervisor:
@@ -31,6 +36,7 @@ class Supervisor:
         self._metrics: Sequence[dict[str, Any]] = ()
         self._next_line, self._next_peek = self._schedule.next_line, self._schedule.update + 1
         self._records = Records(state, stack, progress.say) if self._ranks.rank == 0 else None
+        self.own_metrics = OwnMetrics(self._schedule, self._episodes.note)
         self._announce()
         self._signals = Signals(lambda: self._is_collecting() and self._ranks.size == 1)
         stack.enter_context(self._signals.handled())
@@ -38,16 +44,27 @@ class Supervisor:
         self._between_updates = True  # so the weights are fit to save
         self._schedule.start()
         progress.due = time.perf_counter() + 0.5
+        self._begin_rollout()
+        state.envs.on_step = None if progress.quiet else self._show_within_rollout
 
     def going(self) -> bool:
         self._between_updates = bool(self._stop_reason)
+        if self._state.envs.on_step:
+            self._begin_rollout()
         return not self._stop_reason
+
+    def save(self, name: str) -> None:
+        self._schedule.step = int(self.steps)
+        if self._records:
+            self._records.save(name)
 
     def end_update(self, metrics: Sequence[dict[str, Any]]) -> None:
         schedule, capture = self._schedule, self._capture
         if not capture.updates:  # functions are captured on first use, which is start-up and not training
             schedule.started = (schedule.started or 0.0) + capture.seconds
             self._progress.due += capture.seconds
+        if self._state.envs.on_step and self._rollout_seconds() < SLOW_SECONDS / 4:
+            self._state.envs.on_step = None  # fast envs do not pay for it
         capture.updates += 1
         schedule.update += 1
         self._metrics = metrics
@@ -59,7 +76,7 @@ class Supervisor:
             self.steps += steps
             self._most_steps += self._batch
             watched = self._callback or self._signals.received or time.perf_counter() >= schedule.next_save
-            if self._most_steps < self._next_line and not watched and not capture.writes:
+            if self._most_steps < min(self._next_line, schedule.next_keep) and not watched and not capture.writes:
                 return
             schedule.step = self._most_steps = int(self.steps)
         else:
@@ -72,6 +89,7 @@ class Supervisor:
 
     def finish(self, error: BaseException | None) -> dict[str, Any] | None:
         """The summary, if the run is in a state to be saved: what was learned before an env failed is kept."""
+        self._state.envs_can_answer = error is None
         if isinstance(error, NonFiniteAction):
             self._state.check_weights()
         is_half_updated = error is not None and not self._between_updates and not self._is_collecting()
@@ -83,6 +101,7 @@ class Supervisor:
             self._stop_reason = "interrupted" if isinstance(error, KeyboardInterrupt) else "error"
         summary, whole = self._summary(), self._stop_reason not in ("interrupted", "error")
         if self._records:
+            self._write_own_lines()
             self._records.save()  # before anything is printed, as the terminal may be gone
             if whole and self._schedule.step > self._schedule.first_step:
                 self._show()
@@ -107,7 +126,8 @@ class Supervisor:
         ranks = f" on each of {self._ranks.size} ranks" if self._ranks.size > 1 else ""
         envs, start = f"{args.num_envs} {setup.envs.backend} envs{ranks}", f"from step {step:,} " * bool(step)
         runner = f"{self._capture.runner} runner on {setup.device}"
-        for line in (f"{args.algo} on {args.env_id}: {envs}, {runner}, {start}in {args.run_dir}", *setup.notes):
+        first = f"{args.algo} on {args.env_id}: {envs}, {runner}, {start}in {args.run_dir}"
+        for line in (first, *setup.notes, *self._state.envs.describe_masks()):
             self._progress.say(line)
 
     def _do_what_is_due(self) -> None:
@@ -128,10 +148,14 @@ class Supervisor:
             records.diagnosis.note_first_returns(self._episodes)
         if is_due or self._stop_reason:
             self._log()
+        if schedule.step >= schedule.next_keep:
+            schedule.kept()
+            self.save(f"step-{schedule.step}.pt")
         now = time.perf_counter()
         if now >= self._progress.due and not self._stop_reason:
             self._show()
         if now >= schedule.next_save:
+            self._write_own_lines()
             if records:
                 records.save()
             schedule.saved()
@@ -144,6 +168,8 @@ class Supervisor:
     def _log(self) -> None:
         schedule, episodes, records = self._schedule, self._episodes, self._records
         self._state.check_weights()
+        self._state.read_statistics()  # for the last checkpoint, should the envs' processes fail
+        own = self._write_own_lines(but_for_step=schedule.step)
         if self._ranks.size > 1:
             reports = self._ranks.gather((self._own_stop_reason, episodes.report()))
             episodes.merge([report for _, report in reports])
@@ -152,11 +178,22 @@ class Supervisor:
         self._next_line = schedule.next_line
         if records and schedule.step > records.logs.last_step:
             line = {"step": schedule.step, "update": schedule.update, "seconds": schedule.seconds}
-            line |= means | self._latest()
+            line |= means | own | self._latest()
             if evaluating and self._stop_reason != "interrupted":
-                line["eval/return_mean"] = records.evaluate()[0]
-                records.film()
+                line |= records.evaluate()
             records.logs.write(line)
+
+    def _write_own_lines(self, but_for_step: int | None = None) -> Line:
+        """Returns the line of the step that is left out."""
+        for line in self.own_metrics.take_lines():
+            if line["step"] == but_for_step:
+                return line
+            if self._records and line["step"] > self._records.logs.last_step:
+                self._records.logs.write(line)
+            else:  # its step has a line already, so it joins the next
+                for name in line.keys() - set(COUNTERS):
+                    self._episodes.note(name, line[name])
+        return {}
 
     def _latest(self) -> dict[str, Any]:
         speed = (self._schedule.step - self._schedule.first_step) / max(self._schedule.own_seconds, 1e-9)
@@ -165,6 +202,23 @@ class Supervisor:
 
     def _show(self) -> None:
         self._progress.show(self._schedule.step, self._setup.args.total_timesteps, self._latest)
+
+    def _begin_rollout(self) -> None:
+        self._rollout_began, self._rollout_steps = time.perf_counter() - self._capture.seconds, 0
+
+    def _rollout_seconds(self) -> float:
+        """Less those spent on capturing."""
+        return time.perf_counter() - self._capture.seconds - self._rollout_began
+
+    def _show_within_rollout(self) -> None:
+        self._rollout_steps += self._state.envs.count * self._ranks.size
+        if time.perf_counter() >= self._progress.due and (seconds := self._rollout_seconds()) >= SLOW_SECONDS:
+            recent, total = self._episodes.recent, self._setup.args.total_timesteps
+            latest = {
+                "charts/SPS": self._rollout_steps / seconds,
+                "charts/return_mean_100": fmean(recent) if recent else None,
+            }
+            self._progress.show(min(self._schedule.step + self._rollout_steps, total), total, lambda: latest)
 
     def _summary(self) -> dict[str, Any]:
         schedule, setup, seconds = self._schedule, self._setup, self._schedule.seconds

@@ -86,6 +86,13 @@ def _unwritable(folder: Path, error: OSError, flag: str) -> UserError:
     return UserError(f"cannot write to {folder}: {reason}. Choose another {flag}")
 
 
+def checkpoint_name(name: str) -> str:
+    """The file in a run folder that `run.save(name)` writes."""
+    if not isinstance(name, str) or not re.fullmatch(r'[^.\x00-\x1f/\\:*?"<>|][^\x00-\x1f/\\:*?"<>|]{0,199}', name):
+        raise UserError(f"run.save takes a plain file name such as 'stage-1', not {name!r:.60}")
+    return name.removesuffix(".pt") + ".pt"
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
     try:
         write_atomically(path, json.dumps(content, indent=2).encode() + b"\n")
