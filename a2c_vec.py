@@ -360,13 +360,14 @@ class Optimizer(nn.Module):
 
     def __init__(self, agent: Agent) -> None:
         super().__init__()
-        size = sum(parameter.numel() for parameter in agent.parameters())
+        self.first = dict(agent.named_parameters())  # a callback may replace one, but one that it adds is not trained
+        size = sum(parameter.numel() for parameter in self.first.values())
         self.mean, self.square = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.zeros(size))
         self.steps = nn.Buffer(torch.zeros((), dtype=torch.float64))
 
     @torch.no_grad()
     def step(self, agent: Agent, args: Args, rate_factor: Tensor) -> None:
-        named = dict(agent.named_parameters())
+        named = self.first | {name: p for name, p in agent.named_parameters() if name in self.first}
         gradient = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in named.values()])
         if args.optimizer == "adam":
             self.steps.add_(1)

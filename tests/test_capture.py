@@ -1,11 +1,13 @@
 """Each way in which a replay could silently differ from the Python that it stands for."""
 
+import math
 import os
 import random
 import subprocess
 import sys
 import time
 import weakref
+from math import cos
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -105,6 +107,7 @@ SCHEDULES = {
     "bounds": lambda x, c: x.clamp(1 - c, 1 + c) + x.clamp(0, c) + torch.where(x > c, x, c) + x.masked_fill(x < 0, c),
     "factors": lambda x, c: x.add(x, alpha=c) + x.addcmul(x, x, value=-c) + x.lerp(-x, c) + x.abs() ** c,
     "tensors": lambda x, c: torch.tensor(c) + torch.full_like(x, c) + Normal(x, c + 1).log_prob(2 * x),
+    "functions": lambda x, c: x * math.exp(-c) + cos(math.pi * c) + np.sqrt(c) + np.float64(2) * c,
     "branches": lambda x, c: x * max(0.0, min(1.0, c / 9)) if c else -x,
     "types": lambda x, c: (x.long() * c, x.sum() * c, x.double() + c, x if isinstance(c, int | float) else -x),
 }
@@ -123,6 +126,18 @@ def test_a_number_that_changes_at_every_call_stays_compiled(capture, name, step)
     assert capture.said == [] and as_state.recordings <= 5 and as_argument.recordings <= 5
 
 
+@cpu_only
+def test_dropout_with_a_rate_that_changes(capture):
+    def draws(runner):
+        layer = nn.Dropout()
+        function = runner(lambda x: layer(x))
+        torch.manual_seed(0)
+        return [(setattr(layer, "p", n % 10 / 10), function(torch.ones(50)))[1] for n in range(30)]
+
+    torch.testing.assert_close(draws(capture), draws(Capturer("eager")))
+    assert is_compiled(capture.functions[0], recordings=3)
+
+
 def test_a_tensor_that_is_replaced_at_every_call_stays_captured(capture):
     state, x = SimpleNamespace(gain=torch.ones(2)), torch.ones(2)
     captured = capture(lambda x: x * state.gain)
@@ -135,7 +150,7 @@ def test_a_tensor_that_is_replaced_at_every_call_stays_captured(capture):
 @cpu_only
 def test_a_changing_number_that_python_needs_bare_is_followed_and_ends_up_eager(capture):
     options, x = SimpleNamespace(gain=0.0), torch.ones(1)
-    captured = capture(lambda x: x * np.sqrt(options.gain))
+    captured = capture(lambda x: x * float(options.gain) ** 0.5)
     for update in range(20):
         options.gain = float(update**2)
         assert captured(x).item() == update

@@ -141,7 +141,7 @@ class Memories:
 
     def _storage(self, tensor: Tensor) -> _Storage:
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided or tensor.is_conj():
-            raise NotCapturable("it uses a sparse tensor, or one of a class of its own")
+            raise NotCapturable("it uses a sparse or a conjugate tensor, or one of a class of its own")
         storage = tensor.untyped_storage()
         if storage._cdata not in self._storages:
             self._storages[storage._cdata] = _Storage(StorageWeakRef(storage))

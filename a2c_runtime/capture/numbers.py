@@ -1,13 +1,17 @@
 """A stand-in for a Python number that changes from call to call, so that its arithmetic joins the recording."""
 
+import math
 import operator
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from a2c_runtime.base.trees import leaves, map_leaves
+from a2c_runtime.capture.draws import uniform
 
 LARGEST_WHOLE = 2.0**53  # numbers are held in float64, which is exact up to here
 
@@ -17,6 +21,17 @@ _TAKE_TENSORS = frozenset(
     eq ne lt le gt ge clamp clip clamp_min clamp_max where lerp masked_fill fill broadcast_tensors""".split()
 )
 _MAKE_TENSORS = frozenset("tensor as_tensor scalar_tensor new_tensor full full_like new_full".split())
+
+
+_FUNCTIONS = {name: name for name in "exp expm1 log log1p log2 log10 sqrt sin cos tan tanh".split()} | {"fabs": "abs"}
+_OF_MATH = {getattr(math, name): method for name, method in _FUNCTIONS.items()}
+_OF_NUMPY = {getattr(np, name): method for name, method in _FUNCTIONS.items()}
+_NUMPY_OPERATORS = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.divide: operator.truediv,
+}
 
 
 class Number:
@@ -34,6 +49,21 @@ class Number:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         return call_with_numbers(function, function.__name__, args, kwargs or {})
+
+    def __array_ufunc__(self, function: Any, method: str, *operands: Any, **kwargs: Any) -> Any:
+        if method == "__call__" and not kwargs and all(isinstance(x, int | float) for x in operands):
+            if function in _OF_NUMPY:
+                return self.through(function, _OF_NUMPY[function])
+            if function in _NUMPY_OPERATORS:
+                return self._apply(_NUMPY_OPERATORS[function], *operands)
+        return getattr(function, method)(*map(_bare, operands), **kwargs)
+
+    def through(self, function: Callable, method: str) -> "Number":
+        """`function` of it, which the tensor's `method` follows wherever that is finite."""
+        tensor = getattr(self.tensor, method)()
+        if not tensor.abs() < torch.inf:
+            self.pin(self.sources)
+        return Number(function(self.value), tensor, self.sources, self.pin)
 
     def pinned(self) -> Any:
         self.pin(self.sources)
@@ -99,12 +129,28 @@ def is_number(thing: Any) -> bool:
     return type(thing) is Number
 
 
+def taking_numbers(function: Any) -> Callable | None:
+    """A stand-in for one of the math module's functions, which would need a Number bare."""
+    if not isinstance(function, BuiltinFunctionType) or function not in _OF_MATH:
+        return None
+    return lambda x, *rest: x.through(function, _OF_MATH[function]) if is_number(x) and not rest else function(x, *rest)
+
+
+def _dropout(x: Tensor, p: Number, training: bool = True, inplace: bool = False) -> Tensor | None:
+    if not (0 <= p <= 1 and x.is_cpu and x.dtype is torch.float32) or (training and (inplace or p == 1)):
+        return None
+    kept = (1 - p).tensor.float()  # type: ignore[operator]
+    return x * ((uniform(x.shape) < kept) / kept) if training and p else x
+
+
 def call_with_numbers(function: Callable, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
     if name.startswith("_foreach_") and hasattr(Tensor, method := name.removeprefix("_foreach_")):
         if method.startswith("addc") and len(args) == 4:
             kwargs, args = {"value": args[3]}, args[:3]
         each = (_nth(n, args, kwargs) for n in range(len(args[0])))
         return [call_with_numbers(getattr(Tensor, method), method, *arguments) for arguments in each]
+    if name == "dropout" and is_number(kwargs.get("p")) and (dropped := _dropout(*args, **kwargs)) is not None:
+        return dropped
     name = name.strip("_")
     tensors = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor) and (name != "where" or x is not args[0])]
     factor = "alpha" if name in ("add", "sub") else "value" if name in ("addcmul", "addcdiv") else ""

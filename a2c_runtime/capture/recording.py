@@ -214,7 +214,7 @@ class Recorder(OperationMode):
         changed = _changed_tensors(node, args, kwargs)
         others = other_results(result, changed)
         if not all(tensor is None or isinstance(tensor, Tensor) for tensor in others):
-            if node.name != "is_same_size":
+            if node.name not in ("is_same_size", "_has_same_storage_numel"):
                 raise NotCapturable(f"{node.name} reads a tensor's values in Python")
         elif torch.Tag.inplace_view in node.op.tags or node.name == "as_strided":
             if node.name in ("resize_", "resize_as_", "set_"):

@@ -75,7 +75,7 @@ class Replay:
                 parameter.grad = grad
             if self.changed() or self.unpack(self.arguments) is None:
                 return True  # it is not in use
-            take = Take(self._function, self.arguments, self._recorder(self._answers), self._order)
+            take = self._retake(self.arguments, self._order, self._answers)
             return _identity(take.rehearse(self._effects)) == self._identity
         except NotCapturable:
             return False
@@ -83,10 +83,11 @@ class Replay:
             for parameter, grad in grads.items():
                 parameter.grad = grad
 
-    def _recorder(self, answers: Sequence[bool] = ()) -> Recorder:
-        recorder = Recorder(self._device, True, answers)
-        recorder.given_memories = list(self._memories)
-        return recorder
+    def _retake(self, arguments: tuple, variables: Collection[Variable], answers: Sequence[bool] = ()) -> Take:
+        take = Take(self._function, arguments, Recorder(self._device, True, answers), variables)
+        take.recorder.given_memories = list(self._memories)
+        take.watched = [place for place in self.watch.places if place.settable]
+        return take
 
     def _compiled(self, real: Take, variables: Collection[Variable], runner: Callable) -> tuple[Take, Program]:
         if real.recorder.is_draft:
@@ -104,8 +105,8 @@ class Replay:
 
     def _with_variables(self, real: Take, variables: Collection[Variable]) -> tuple[Take, Program]:
         """The call again, with stand-ins for the variables. Any that it needs bare goes back to being watched."""
-        recorder, suspects = self._recorder(), list[Any](variables) or [FROM_TENSOR]
-        take = Take(real.function, real.arguments, recorder, variables)
+        take, suspects = self._retake(real.arguments, variables), list[Any](variables) or [FROM_TENSOR]
+        recorder = take.recorder
         try:
             program = take.rehearse(self._effects)
         except Exception as error:  # Python may do anything with a number, and fail in any way with a stand-in

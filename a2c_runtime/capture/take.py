@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from a2c_runtime.base.trees import leaves, with_leaves
 from a2c_runtime.capture.effects import already_done
-from a2c_runtime.capture.numbers import is_number
+from a2c_runtime.capture.numbers import is_number, taking_numbers
 from a2c_runtime.capture.program import NotCapturable, Program
 from a2c_runtime.capture.python_state import Place
 from a2c_runtime.capture.recording import Recorder
@@ -38,6 +38,7 @@ class Take:
         self.function, self.arguments, self.recorder = function, arguments, recorder
         self.positions = {x for x in variables if isinstance(x, int)}
         self.places = [x for x in variables if not isinstance(x, int)]
+        self.watched: Collection[Place] = ()  # where the functions are that have to take stand-ins
         self.tensors: list[Tensor] = []
         self.returned: Any = None
 
@@ -103,12 +104,13 @@ class Take:
 
     @contextmanager
     def _places_standing_in(self) -> Iterator[None]:
-        values = [place.get() for place in self.places]
-        stand_ins = list(map(self._stand_in, values, self.places))
-        for place, stand_in in zip(self.places, stand_ins, strict=True):
+        stand_ins = {place: self._stand_in(place.get(), place) for place in self.places}
+        stand_ins |= {place: function for place in self.watched if (function := taking_numbers(place.old))}
+        values = {place: place.get() for place in stand_ins}
+        for place, stand_in in stand_ins.items():
             place.set(stand_in)
         try:
             yield
         finally:
-            for place, value in zip(self.places, values, strict=True):
+            for place, value in values.items():
                 place.set(value)
