@@ -292,7 +292,7 @@ def estimate(agent: Agent, args: Args, ranks: Ranks, steps: Step, carry: Carry) 
         next_values = torch.cat([values[1:], agent(carry.obs, carry.memory)[1][None]])
     else:
         next_values = agent(flat(steps.final_obs), memories)[1].view_as(values)
-    rewards = steps.reward / agent.return_scale.scale if args.norm_reward else steps.reward
+    rewards = agent.return_scale(steps.reward) if args.norm_reward else steps.reward
 
     def advantages_by(estimator: Estimator) -> Tensor:
         inputs = rewards, values, next_values, steps.terminated, steps.truncated | ~valid, args.gamma
@@ -413,10 +413,11 @@ def learn(
 
 
 def update_normalisers(agent: Agent, args: Args, ranks: Ranks, steps: Step) -> None:
-    """Only after an update, so that it sees observations as the rollout saw them."""
-    agent.observations.update(flat(steps.obs), flat(steps.valid), ranks.add_up)
+    """After an update, so that it sees observations as the rollout saw them; but before the first, in any units."""
+    if args.norm_obs:
+        agent.observations.update(flat(steps.obs), flat(steps.valid), ranks.add_up)
     if args.norm_reward:
-        agent.return_scale.update(steps.earned, steps.valid, ranks.add_up)
+        agent.return_scale.update(steps.reward, steps.earned, steps.valid, args.gamma, ranks.add_up)
 
 
 def train(
@@ -451,13 +452,15 @@ def train(
             if carry is None or whole_episodes:
                 carry = first_carry(agent, args, envs)
             carry, steps = collect(carry)  # env_step, run.num_steps times
+            if not run.update and (args.norm_obs or args.norm_reward):
+                fast_update_normalisers(steps)
             targets, scores = fast_estimate(steps, carry)
             for _ in range(args.update_epochs):
                 for rows in minibatches(envs.count * (1 if agent.memory_size else run.num_steps), args, run.device):
                     metrics = fast_learn((steps, targets), rows)
                 if args.algo == "ppo" and args.target_kl and metrics["losses/approx_kl"] > args.target_kl:
                     break
-            if args.norm_obs or args.norm_reward:
+            if run.update and (args.norm_obs or args.norm_reward):
                 fast_update_normalisers(steps)
             run.end_update(steps, metrics, scores)
     return run.result

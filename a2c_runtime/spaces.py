@@ -86,9 +86,9 @@ def action_groups(space: spaces.Space) -> list[ActionGroup]:
 
 
 def storage_dtype(space: Any) -> np.dtype:
-    """What a rollout keeps these observations as."""
+    """What a rollout keeps these observations as. It loses no digits, since a signal may ride on a large offset."""
     if space.dtype.kind == "f":
-        return np.dtype(np.float32)
+        return np.dtype(np.float64 if space.dtype.itemsize > 4 else np.float32)
     return np.dtype(np.uint8 if isinstance(space, spaces.Box) and space.dtype == np.uint8 else np.int64)
 
 

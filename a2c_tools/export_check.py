@@ -8,12 +8,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from a2c_runtime.agent.actions import WIDEST_RESCALED_BOX
 from a2c_runtime.errors import UserError, require
 from a2c_runtime.spaces import choices
 from a2c_tools.export_signatures import Signature
 
 ROWS, FEWEST_ROWS, MOST_ELEMENTS = 1000, 8, 2**23  # large images get fewer rows
+WIDEST_SAMPLED_BOX = 1e6  # wider bounds say little about where observations lie
 TOLERANCE = 1e-3  # of an output's range
 ROUNDED_SHARE = 0.005  # of integers may differ, since a near tie can fall either way
 
@@ -74,6 +74,6 @@ def _anywhere_in(space: Any, rows: int, generator: np.random.Generator) -> np.nd
         first, count = choices(space)
         return first + generator.integers(count, size=size)
     low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
-    bounded = np.maximum(abs(low), abs(high)) <= WIDEST_RESCALED_BOX
+    bounded = np.maximum(abs(low), abs(high)) <= WIDEST_SAMPLED_BOX
     values = generator.uniform(np.where(bounded, low, -3), np.where(bounded, high, 3), size).clip(low, high)
     return values if space.dtype.kind == "f" else values.round()

@@ -159,7 +159,7 @@ def test_returns_lengths_and_their_scale_match_a_step_by_step_count(seed, steps,
         episodes.add(*part)
         if rng.random() < 0.5:
             episodes.mean_100()
-        scale.update(torch.from_numpy(so_far), torch.from_numpy(part[2]), Ranks().add_up)
+        scale.update(*map(torch.from_numpy, (part[0], so_far, part[2])), 0.9, Ranks().add_up)
     means = episodes.take_means()
     assert list(episodes.recent) == [total for total, _ in finished]
     assert means.get("charts/episodic_length") == (np.mean(finished, 0)[1] if finished else None)

@@ -1,7 +1,7 @@
 """From a network's outputs to a distribution over actions, and from its samples to the env's space.
 
 An action is one float32 row: an index for each choice, and for each continuous element a value that
-is ±1 at the Box's bounds.
+is ±1 at the Box's bounds. If it has only one, 0 is still inside it.
 """
 
 import math
@@ -18,7 +18,8 @@ from a2c_runtime.spaces import action_groups, choices, is_continuous, parts_of, 
 
 MASKED_LOGIT = -1e9  # finite, since -inf * 0 is NaN
 MOST_LOGITS = 100_000
-WIDEST_RESCALED_BOX = 1e6  # wider bounds only stand for "any number"
+OPEN_BOUND = 1e15  # one this far out only stands for "any number"
+FORMAT_1_OPEN_BOUND = 1e6
 
 
 class Distribution(Protocol):
@@ -137,6 +138,8 @@ class Actions(nn.Module):
                 "wrap the env to split it into a MultiDiscrete"
             )
         self.log_stds = nn.ParameterList(torch.full((n,), float(log_std)) for n, options in self.groups if not options)
+        self.fits_any_box = nn.Buffer(torch.tensor(True))  # format 1 left wide and one-sided Boxes unscaled
+        self.register_load_state_dict_post_hook(_follow_saved_units)
 
     def forward(self, outputs: Tensor, mask: Tensor | None = None) -> Joint:
         if outputs.shape[1:] != (self.output_size,):
@@ -159,17 +162,36 @@ class Actions(nn.Module):
 
     def units(self) -> tuple[list[float], list[float]]:
         """For each element of an action, the offset and the gain that take it to the env's units."""
-        offsets, gains = zip(*(_units(part.space) for part in self.parts), strict=True)
+        offsets, gains = zip(*(_units(part.space, bool(self.fits_any_box)) for part in self.parts), strict=True)
         return np.concatenate(offsets).tolist(), np.concatenate(gains).tolist()
 
 
-def _units(space: Any) -> tuple[np.ndarray, np.ndarray]:
+def _follow_saved_units(actions: Any, _: Any) -> None:
+    for decoder, part in zip(actions.decoders, actions.parts, strict=True):
+        if decoder.fits_any_box != bool(actions.fits_any_box):
+            decoder.set_units(part.space, not decoder.fits_any_box, actions.fits_any_box.device)
+
+
+def _units(space: Any, fits_any_box: bool) -> tuple[np.ndarray, np.ndarray]:
     if not is_continuous(space):
         return choices(space)[0], np.ones(math.prod(space.shape))
     low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
-    bounded = np.maximum(abs(low), abs(high)) <= WIDEST_RESCALED_BOX
-    low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
-    return (low + high) / 2, (high - low) / 2
+    if fits_any_box:
+        low, high = _explored_range(low, high, space.dtype)
+    else:
+        bounded = np.maximum(abs(low), abs(high)) <= FORMAT_1_OPEN_BOUND
+        low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+    return low / 2 + high / 2, high / 2 - low / 2
+
+
+def _explored_range(low: np.ndarray, high: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """The bounds. If one is open: -1 to 1 where the Box holds that, and otherwise a stretch next to the other."""
+    is_long_integer = dtype.kind in "iu" and dtype.itemsize >= 4  # Gymnasium turns inf into the largest integer
+    far = min(OPEN_BOUND, np.iinfo(dtype).max - 2) if is_long_integer else OPEN_BOUND
+    is_open = ((low <= -far) | (high >= far)) & (high / 2 - low / 2 >= far / 4)
+    width = np.maximum(2, np.maximum(low, -high) / 5)  # a bound far from 0 hints at the unit
+    start = np.where(low > -1, low, np.where(high < 1, high - width, -1))
+    return np.where(is_open, start, low), np.where(is_open, np.minimum(start + width, high), high)
 
 
 class _Decoder(nn.Module):
@@ -184,13 +206,17 @@ class _Decoder(nn.Module):
         super().__init__()
         self.shape, self.dtype, self.continuous = space.shape, torch_dtype(space.dtype), is_continuous(space)
         self.exact = torch.float32 if self.dtype in (torch.float16, torch.float32) else torch.float64
-        offset, gain = _units(space)
+        self.set_units(space, True)
+
+    def set_units(self, space: Any, fits_any_box: bool, device: torch.device | None = None) -> None:
+        self.fits_any_box = fits_any_box
+        offset, gain = _units(space, fits_any_box)
         tables = {"offset": offset if offset.any() else None, "gain": gain if (gain != 1).any() else None}
         if self.continuous:
             tables.update(low=space.low.ravel().astype(float), high=space.high.ravel().astype(float))
         for name, table in tables.items():
             self.register_buffer(
-                name, None if table is None else torch.tensor(table, dtype=self.exact), persistent=False
+                name, None if table is None else torch.tensor(table, dtype=self.exact, device=device), persistent=False
             )
 
     def forward(self, action: Tensor) -> Tensor:

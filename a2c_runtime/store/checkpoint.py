@@ -11,6 +11,7 @@ from torch import nn
 
 from a2c_runtime.base.files import write_atomically
 from a2c_runtime.errors import UserError
+from a2c_runtime.store import format_1
 
 FORMAT = 2
 CHECKPOINT, BEST = "checkpoint.pt", "best.pt"
@@ -52,17 +53,18 @@ def architecture(agent: nn.Module) -> list[str]:
 
 
 def load_weights(agent: nn.Module, checkpoint: dict[str, Any]) -> None:
-    shapes = [
-        {name: tensor.shape for name, tensor in state.items()} for state in (agent.state_dict(), checkpoint["agent"])
-    ]
+    saved, layers = checkpoint["agent"], checkpoint["architecture"]
+    if checkpoint["format"] == 1:
+        saved, layers = format_1.upgraded(checkpoint, agent)
+    shapes = [{name: tensor.shape for name, tensor in state.items()} for state in (agent.state_dict(), saved)]
     differing = sorted({name for name, _ in shapes[0].items() ^ shapes[1].items()})
-    differing += sorted(set(architecture(agent)) ^ set(checkpoint["architecture"]))
+    differing += sorted(set(architecture(agent)) ^ set(layers))
     if differing:
         raise UserError(
             f"the checkpoint is of another network (first difference: {differing[0]}): use the script "
             f"({checkpoint['script']}), the network and the settings that trained it, as its config.json has them"
         )
-    agent.load_state_dict(checkpoint["agent"])
+    agent.load_state_dict(saved)
 
 
 def load_attributes(agent: nn.Module, checkpoint: dict[str, Any]) -> None:
