@@ -27,7 +27,7 @@ class HideVelocities(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         return observation
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NoVelocity(Physics):
     """Native in a batch, and as a single env Gymnasium's own, which can be rendered."""
 
@@ -57,7 +57,7 @@ def _register(env_id: str, stock_id: str, hidden: tuple[int, ...]) -> None:
         return outcome
 
     env = stock()
-    physics: Any = NoVelocity(reset, step, size, env.observation_space, env.action_space, stock, hidden)
+    physics: Any = NoVelocity(reset, step, size, env.observation_space, env.action_space, stock=stock, hidden=hidden)
     gym.register(env_id, physics, spec.reward_threshold, max_episode_steps=spec.max_episode_steps)
 
 
