@@ -40,9 +40,9 @@ STICK = partial(Cue, None, int, spaces.Box(-1, 1, (1,)), lambda bit, action: 1 -
 
 @pytest.mark.parametrize("name", POLICIES)
 def test_a_torch_distribution_trains_loads_and_exports(name, monkeypatch):
-    def forward(agent, obs):
+    def forward(agent, obs, memory=None, clears=None):
         outputs, values = agent.network(agent.observations(obs))
-        return POLICIES[name](outputs, *agent.actions.log_stds), values[:, 0]
+        return POLICIES[name](outputs, *agent.actions.log_stds), values[:, 0], None
 
     monkeypatch.setattr(a2c_vec.Agent, "forward", forward)
     env, best = (Cue, [0, 1]) if name == "categorical" else (STICK, [0.2, 0.6])

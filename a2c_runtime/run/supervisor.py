@@ -127,7 +127,8 @@ class Supervisor:
         envs, start = f"{args.num_envs} {setup.envs.backend} envs{ranks}", f"from step {step:,} " * bool(step)
         runner = f"{self._capture.runner} runner on {setup.device}"
         first = f"{args.algo} on {args.env_id}: {envs}, {runner}, {start}in {args.run_dir}"
-        for line in (first, *setup.notes, *self._state.envs.describe_masks()):
+        inputs = *self._state.agent.observations.describe(), *self._state.envs.describe_masks()
+        for line in (first, *setup.notes, *inputs):
             self._progress.say(line)
 
     def _do_what_is_due(self) -> None:
