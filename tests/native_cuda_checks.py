@@ -9,14 +9,16 @@ import numpy as np
 import torch
 from numba import cuda
 
+from a2c_runtime.base.trees import leaves
 from a2c_runtime.envs import EnvConfig
 from a2c_runtime.envs import choose as backends
 from a2c_runtime.envs.native import cuda as native_cuda
-from a2c_runtime.envs.native.vector import NativeEnvs, advance_one
+from a2c_runtime.envs.native.kernel import advance_one
+from a2c_runtime.envs.native.vector import NativeEnvs
 from a2c_runtime.envs.single import Recipe
 
 NAMES = ["CartPole-v1", "Acrobot-v1", "Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
-NAMES.append("examples.puck:Puck-v0")
+NAMES += ["examples.puck:Puck-v0", "examples.inventory:Inventory-v0"]
 
 
 def physics_of(name):
@@ -26,13 +28,17 @@ def physics_of(name):
 def assert_matches_the_cpu(name, device, count):
     cpu = NativeEnvs(name, physics_of(name), count, 4)
     gpu = native_cuda.CudaEnvs(name, physics_of(name), count, 4, device)
-    np.testing.assert_allclose(gpu.reset(seed=3)[0].cpu(), cpu.reset(seed=3)[0], atol=1e-6)
+
+    def assert_same(on_gpu, on_cpu):
+        for ours, expected in zip(leaves(on_gpu), leaves(on_cpu), strict=True):
+            assert ours.device == gpu.device and ours.shape == expected.shape
+            np.testing.assert_allclose(ours.cpu().double(), expected, atol=1e-5)
+
+    assert_same(gpu.reset(seed=3), cpu.reset(seed=3))
     cpu.action_space.seed(0)
     for _ in range(11):
         actions = cpu.action_space.sample()
-        for ours, expected in zip(gpu.step(torch.tensor(actions, device=device))[:4], cpu.step(actions), strict=False):
-            assert ours.device == gpu.device
-            np.testing.assert_allclose(ours.cpu().double(), expected, atol=1e-5)
+        assert_same(gpu.step(torch.tensor(actions, device=device)), cpu.step(actions))
 
 
 def simulate(name):
@@ -48,7 +54,8 @@ def simulate(name):
 
 def compile_to_ptx(name):
     physics = physics_of(name)
-    types = numba.typeof(NativeEnvs(name, physics, 2, 4)._arrays), numba.int64
+    envs = NativeEnvs(name, physics, 2, 4)
+    types = tuple(map(numba.typeof, ((*envs.arrays, np.zeros(2, physics.info_type())), envs._params or 0, 4)))
     h100 = SimpleNamespace(compute_capability=(9, 0))
     with mock.patch("numba.cuda.dispatcher.get_current_device", lambda: h100):
         ptx, _ = cuda.compile_ptx(native_cuda.kernel_source(advance_one(physics)), types, cc=(9, 0))

@@ -21,12 +21,12 @@ def envs_that_pass(check, **variables):
 
 
 def test_kernels_match_the_cpu_in_the_simulator():
-    assert len(envs_that_pass("simulate", NUMBA_ENABLE_CUDASIM="1")) == 6
+    assert len(envs_that_pass("simulate", NUMBA_ENABLE_CUDASIM="1")) == 7
 
 
 @needs_numba_cuda
 def test_kernels_compile_to_ptx():
-    assert len(envs_that_pass("compile_to_ptx")) == 6
+    assert len(envs_that_pass("compile_to_ptx")) == 7
 
 
 def test_the_missing_extra_is_named_and_auto_stays_on_the_cpu(monkeypatch):

@@ -7,6 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 MASK = "action_mask"  # its key in `info`, or in a Dict observation
+MASK_METHOD = "action_masks"  # by which envs written for sb3-contrib give theirs
+MASK_METHOD_NAME = f"the env's {MASK_METHOD}()"
 MOST_INTEGERS_AS_CHOICES = 64  # an integer Box with more values is a continuous action
 
 
@@ -19,7 +21,14 @@ def mask_size(space: gym.Space) -> int:
         return (
             0 if np.dtype(space.dtype).kind == "f" or options.max() > MOST_INTEGERS_AS_CHOICES else int(options.sum())
         )
+    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return 0
     return spaces.flatdim(space) * (2 if isinstance(space, spaces.MultiBinary) else 1)
+
+
+def masks_are_asked_for(observations: gym.Space, actions: gym.Space) -> bool:
+    """Whether there are choices to mask, and the observation does not hold their mask."""
+    return bool(mask_size(actions)) and not (isinstance(observations, spaces.Dict) and MASK in observations.spaces)
 
 
 def flat_mask(mask: Any, space: gym.Space | None = None) -> np.ndarray:

@@ -42,23 +42,28 @@ def vector_kwargs(config: EnvConfig, threads: int) -> dict[str, Any]:
         "num_threads": threads,
     }
     if config.max_episode_steps:
-        kwargs["max_num_frames_per_episode"] = config.max_episode_steps * FRAME_SKIP
+        kwargs["max_num_frames_per_episode"] = config.max_episode_steps * _frame_skip(config)
     return kwargs | config.env_kwargs
 
 
 def envpool_kwargs(spec: EnvSpec, config: EnvConfig) -> dict[str, Any]:
     """The same for EnvPool."""
     kwargs = {
-        "frame_skip": FRAME_SKIP,
+        "frame_skip": _frame_skip(config),
         "stack_num": frames(config),
         "noop_max": NOOP_MAX,
         "use_fire_reset": False,
         "reward_clip": False,
         "episodic_life": False,
         "repeat_action_probability": spec.kwargs["repeat_action_probability"],
-        "max_episode_steps": config.max_episode_steps or spec.kwargs["max_num_frames_per_episode"] // FRAME_SKIP,
+        "max_episode_steps": config.max_episode_steps
+        or spec.kwargs["max_num_frames_per_episode"] // _frame_skip(config),
     }
-    return kwargs | config.env_kwargs
+    return kwargs | {name: value for name, value in config.env_kwargs.items() if name != "frameskip"}
+
+
+def _frame_skip(config: EnvConfig) -> int:
+    return config.env_kwargs.get("frameskip", FRAME_SKIP)
 
 
 def _silence() -> None:

@@ -51,11 +51,11 @@ class ObservationBuffer:
             for _, space in self.parts
         ]
         self._targets = [(part, buffer.array) for part, buffer in zip(self.parts, self.buffers, strict=True)]
-        self._mask_is_observed = any(part.path[:1] == (MASK,) for part in self.parts)
+        self.mask_is_observed = any(part.path[:1] == (MASK,) for part in self.parts)
         self._groups = [group for group in action_groups(spaces[1]) if group.options]
         self.mask: Mirrored | None = None
         self.was_masked = False
-        if (masked or self._mask_is_observed) and (size := mask_size(spaces[1])):
+        if (masked or self.mask_is_observed) and (size := mask_size(spaces[1])):
             self.mask = Mirrored((count, size), torch.bool, device, tensor_envs)
             self.mask.array[...] = True
         self.all = [*self.buffers, self.mask] if self.mask else self.buffers
@@ -67,7 +67,7 @@ class ObservationBuffer:
             if getattr(value, "shape", None) != array.shape:
                 value = _reshaped(value, array.shape)
             array[...] = value
-        if self.mask and (self.was_masked or self._mask_is_observed or MASK in info):
+        if self.mask and (self.was_masked or self.mask_is_observed or MASK in info):
             self._write_mask(self.mask.array, obs, info)
 
     def without_actions(self) -> Any:
@@ -81,12 +81,12 @@ class ObservationBuffer:
 
     def _write_mask(self, target: Any, obs: Any, info: dict[str, Any]) -> None:
         self.was_masked = True
-        given = obs[MASK] if self._mask_is_observed else info.get(MASK)
+        given = obs[MASK] if self.mask_is_observed else info.get(MASK)
         if given is None:
             target[...] = True
             return
         # Gymnasium fills the mask of an env that gave none with zeros.
-        present = None if self._mask_is_observed else info.get(f"_{MASK}")
+        present = None if self.mask_is_observed else info.get(f"_{MASK}")
         if getattr(given, "dtype", None) == np.object_:
             given = np.stack([flat_mask(mask, self._action_space) for mask in given])
         pieces = [piece.reshape(len(target), -1) for piece in leaves(given)]

@@ -4,17 +4,21 @@ import contextlib
 import math
 
 from a2c_runtime.base.machine import cores, memory_bytes
+from a2c_runtime.base.masks import MASK_METHOD_NAME
 from a2c_runtime.envs import foreign
 from a2c_runtime.envs.config import EnvConfig, Envs
-from a2c_runtime.envs.native import Physics, classic
+from a2c_runtime.envs.native import classic
+from a2c_runtime.envs.native.physics import Physics, PhysicsMaker
 from a2c_runtime.envs.python import probe
 from a2c_runtime.envs.python.pool import PoolEnvs
 from a2c_runtime.envs.python.process_per_env import AsyncEnvs
 from a2c_runtime.envs.python.sync import Buffers, SyncEnvs
 from a2c_runtime.envs.single import Recipe, time_limit
+from a2c_runtime.envs.tidy import asks_for_masks, failure
 from a2c_runtime.errors import UserError, require
 
 BACKENDS = ("auto", "sync", "async", "pool", "native", "entry-point", "envpool")
+NATIVE_OPTIONS = {"--env-kwargs", "--log-info", "--max-episode-steps"}  # for an env that was written as Physics
 # What a pool must save on each step of the batch to be worth its start-up, and each worker's messages.
 POOL_SECONDS, WORKER_SECONDS = 70e-6, 10e-6
 WORKER_BYTES = 25 * 2**20  # the least that a process with NumPy and Gymnasium takes
@@ -57,7 +61,7 @@ def _auto(recipe: Recipe, num_envs: int, seed: int, threads: int, in_process: bo
     if spec is None:
         return _python(recipe, num_envs, "sync", seed, threads)  # a factory may close over anything in this process
     is_stock = spec.max_episode_steps == classic.STOCK_TIME_LIMITS.get(spec.id, -1)
-    if not changes and (isinstance(spec.entry_point, Physics) or is_stock and _physics(recipe)):
+    if changes <= NATIVE_OPTIONS if _is_written_natively(recipe) else not changes and is_stock and _physics(recipe):
         return _native(recipe, num_envs, "cpu")
     if recipe.is_atari and spec.vector_entry_point and changes <= {"--frame-stack"}:
         return _foreign(recipe, num_envs, "entry-point", seed, threads)
@@ -88,39 +92,50 @@ def _pool_if_better(recipe: Recipe, num_envs: int, seed: int, processes: int) ->
 def _python(recipe: Recipe, num_envs: int, backend: str, seed: int, threads: int) -> Envs:
     """The backends that run the env's own Python code, and give the same results as each other."""
     first = recipe.build(0)
-    limit, clip_rewards = time_limit(first), recipe.is_atari
+    facts = backend, time_limit(first), recipe.is_atari, MASK_METHOD_NAME if asks_for_masks(first) else None
     if backend == "async":
         if num_envs * WORKER_BYTES > memory_bytes():
             first.close()
             raise UserError(f"memory cannot hold a process for each of {num_envs:,} envs: use --vector pool")
-        return Envs(AsyncEnvs(recipe, first, num_envs, seed), backend, limit, clip_rewards)
+        return Envs(AsyncEnvs(recipe, first, num_envs, seed), *facts)
     if backend == "pool":
-        return Envs(PoolEnvs(recipe, first, num_envs, threads, seed), backend, limit, clip_rewards)
+        return Envs(PoolEnvs(recipe, first, num_envs, threads, seed), *facts)
     envs = [first, *(recipe.build(index) for index in range(1, num_envs))]
-    return Envs(SyncEnvs(envs, Buffers(first, num_envs, recipe.config.log_info)), backend, limit, clip_rewards)
+    return Envs(SyncEnvs(envs, Buffers(first, num_envs, recipe.config.log_info)), *facts)
 
 
 def _native(recipe: Recipe, num_envs: int, device: str) -> Envs:
-    _refuse("native", _changes(recipe) - {"--max-episode-steps"})
+    _refuse("native", _changes(recipe) - (NATIVE_OPTIONS if _is_written_natively(recipe) else {"--max-episode-steps"}))
     assert recipe.spec is not None
     name, physics = recipe.config.env_id, _physics(recipe)
     if physics is None:
         raise UserError(f"{name} has no native version: use --vector auto, or write one as docs/environments.md shows")
     limit = recipe.config.max_episode_steps or recipe.spec.max_episode_steps
+    masks = "the env's action_mask function" if physics.action_mask else None
     if device.startswith("cuda"):
         require("numba_cuda", "cuda")
         from a2c_runtime.envs.native.cuda import CudaEnvs
 
-        return Envs(CudaEnvs(name, physics, num_envs, limit, device), "native", limit)
+        return Envs(CudaEnvs(name, physics, num_envs, limit, device), "native", limit, mask_function=masks)
     from a2c_runtime.envs.native.vector import NativeEnvs
 
-    return Envs(NativeEnvs(name, physics, num_envs, limit), "native", limit)
+    return Envs(NativeEnvs(name, physics, num_envs, limit), "native", limit, mask_function=masks)
+
+
+def _is_written_natively(recipe: Recipe) -> bool:
+    """Whether the env is Physics, and takes its keywords itself. A few are for `gym.make` instead."""
+    for_make = recipe.config.env_kwargs.keys() & {"max_episode_steps", "render_mode", "disable_env_checker"}
+    return recipe.spec is not None and isinstance(recipe.spec.entry_point, Physics | PhysicsMaker) and not for_make
 
 
 def _physics(recipe: Recipe) -> Physics | None:
-    if recipe.spec is None or recipe.spec.kwargs:
-        return None
-    return recipe.spec.entry_point if isinstance(recipe.spec.entry_point, Physics) else classic.find(recipe.spec)
+    spec, config = recipe.spec, recipe.config
+    if spec is None or not isinstance(spec.entry_point, Physics | PhysicsMaker):
+        return None if spec is None or spec.kwargs else classic.find(spec)
+    try:
+        return spec.entry_point.configured(spec.kwargs | config.env_kwargs)
+    except Exception as error:
+        raise failure(f"{config.env_id} could not be created", error) from error
 
 
 def _foreign(recipe: Recipe, num_envs: int, backend: str, seed: int, threads: int) -> Envs:
@@ -131,7 +146,7 @@ def _foreign(recipe: Recipe, num_envs: int, backend: str, seed: int, threads: in
     if backend == "envpool":
         return Envs(foreign.envpool(recipe, num_envs, threads, seed), backend, limit, recipe.is_atari)
     envs = foreign.entry_point(recipe, num_envs, threads)
-    return Envs(envs, backend, limit, recipe.is_atari)
+    return Envs(envs, backend, limit, recipe.is_atari, MASK_METHOD_NAME if envs.asks_for_masks else None)
 
 
 def _changes(recipe: Recipe) -> set[str]:

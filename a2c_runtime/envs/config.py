@@ -7,6 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 import gymnasium as gym
 
 from a2c_runtime.settings.env_ids import is_godot
+from a2c_runtime.settings.wrappers import Wrapper
 
 EPISODE = "episode"  # the key of `info` under which a monitor gives an episode's return "r" and length "l"
 Transitions = tuple[Any, Any, Any, Any, dict[str, Any]]  # what a vector env's `step` returns
@@ -16,7 +17,7 @@ Transitions = tuple[Any, Any, Any, Any, dict[str, Any]]  # what a vector env's `
 class EnvConfig:
     env_id: str  # also "module:Env-v0"
     env_kwargs: dict[str, Any] = field(default_factory=dict)
-    wrappers: tuple[str, ...] = ()  # "module:callable", applied to each single env
+    wrappers: tuple[Wrapper, ...] = ()  # applied to each single env
     frame_stack: int = 1
     max_episode_steps: int | None = None
     obs_keys: tuple[str, ...] = ()  # the keys of a Dict observation to keep; "action_mask" is always kept
@@ -48,3 +49,4 @@ class Envs:
     backend: str
     time_limit: int | None = None  # the most steps in an episode, if known
     clip_rewards: bool = False  # the env reports a game's real reward, and the trainer should learn from its sign
+    mask_function: str | None = None  # what is called to fill info["action_mask"], if the env does not do that itself

@@ -11,13 +11,15 @@ from gymnasium.vector.utils import batch_space
 
 from a2c_runtime.base.masks import MASK, as_array
 from a2c_runtime.envs import atari
+from a2c_runtime.envs.adopt import Adopted, adopt
+from a2c_runtime.envs.autoreset import declared_mode
 from a2c_runtime.envs.config import EPISODE, Transitions
 from a2c_runtime.envs.single import Recipe
-from a2c_runtime.envs.tidy import failure, is_score
+from a2c_runtime.envs.tidy import asks_for_masks, failure, is_score
 from a2c_runtime.errors import UserError, require
 
 
-def entry_point(recipe: Recipe, num_envs: int, threads: int) -> gym.vector.VectorEnv:
+def entry_point(recipe: Recipe, num_envs: int, threads: int) -> "Foreign":
     config, spec = recipe.config, recipe.spec
     assert spec is not None
     if spec.vector_entry_point is None:
@@ -31,10 +33,14 @@ def entry_point(recipe: Recipe, num_envs: int, threads: int) -> gym.vector.Vecto
         envs = gym.make_vec(spec, num_envs, "vector_entry_point", **kwargs)
     except Exception as error:
         raise failure(f"the vector class of {config.env_id} could not be created", error) from error
-    if AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)) != AutoresetMode.NEXT_STEP:
+    try:
+        adopted = adopt(envs)
+        if declared_mode(adopted) is not AutoresetMode.NEXT_STEP:
+            raise UserError(f"the vector class of {config.env_id} does not use next-step autoreset: use --vector auto")
+        return Foreign(adopted, recipe, num_envs, adopted.single_observation_space, adopted.single_action_space)
+    except UserError:
         envs.close()
-        raise UserError(f"the vector class of {config.env_id} does not use next-step autoreset: use --vector auto")
-    return Foreign(envs, recipe, num_envs, envs.single_observation_space, envs.single_action_space)
+        raise
 
 
 def envpool(recipe: Recipe, num_envs: int, threads: int, seed: int) -> gym.vector.VectorEnv:
@@ -69,10 +75,13 @@ class Foreign(gym.vector.VectorEnv):
         self, envs: Any, recipe: Recipe, num_envs: int, obs: gym.Space, action: gym.Space, takes_seed: bool = True
     ):
         self.envs, self.num_envs = envs, num_envs
+        self.asks_for_masks = isinstance(envs, Adopted) and envs.read_masks is not None
         if recipe.spec and recipe.spec.entry_point:  # the policy will be evaluated on the single env
             with recipe.build() as single:
                 if (obs.shape, action.shape) != (single.observation_space.shape, single.action_space.shape):
                     raise UserError(f"this backend gives {recipe.config.env_id} other spaces: use --vector auto")
+                if asks_for_masks(single) and not self.asks_for_masks and MASK not in envs.reset()[1]:
+                    raise UserError(f"this backend drops {recipe.config.env_id}'s action_masks(): use --vector auto")
                 obs, action = single.observation_space, single.action_space
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self.single_observation_space, self.single_action_space = obs, action
@@ -123,4 +132,4 @@ class Foreign(gym.vector.VectorEnv):
             raise UserError(f"{self._name}: info[{key!r}] must be one number for each env") from None
 
     def close_extras(self, **kwargs: Any) -> None:
-        self.envs.close()
+        (self.envs.env if isinstance(self.envs, Adopted) else self.envs).close()

@@ -24,6 +24,7 @@ class Info:
         self._envs, self._name, self._same_step, self._valid, self._place = envs, env_name, same_step, valid, place
         self._reads: dict[tuple[str, float | None], FixedEffect] = {}
         self._forwarded: set[str] = set()
+        self.linked: Any = None  # the envs' LinkedSteps, if machine code can step them
         self.latest: dict[str, Any] = {}
         self.ended: Any = False
 
@@ -40,6 +41,8 @@ class Info:
                 values = Mirrored((len(self._valid),), torch.float32, *self._place)
             fill = partial(self._fill, key, default, values)
             self._reads[key, default] = FixedEffect(f"info[{key!r}]", [], [values.tensor], fill)
+            if self.linked:
+                self._reads[key, default].native = self.linked.info_reader(key, values.array)
         return self._reads[key, default]()[0]
 
     def _fill(self, key: str, default: float | None, values: Mirrored) -> None:

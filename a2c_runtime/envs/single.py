@@ -1,5 +1,6 @@
 """One env, as Gymnasium implements it, with a run's options applied."""
 
+import copy
 import dataclasses
 import importlib
 import os
@@ -15,8 +16,9 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from a2c_runtime.base.masks import MASK
 from a2c_runtime.envs import atari
 from a2c_runtime.envs.config import EnvConfig
-from a2c_runtime.envs.tidy import Tidy, failure
+from a2c_runtime.envs.tidy import failure, tidy
 from a2c_runtime.errors import UserError, require
+from a2c_runtime.settings.wrappers import Wrapper, read_wrapper
 
 
 class Recipe:
@@ -25,7 +27,7 @@ class Recipe:
     def __init__(self, config: EnvConfig):
         self.config = config
         self.spec = None if config.factory else _find_spec(config.env_id)
-        self.wrappers = [_load(name, "--wrappers") for name in config.wrappers]
+        self.wrappers = list(map(_wrapper, config.wrappers))
         self.is_atari = self.spec is not None and atari.is_game(self.spec, config)
 
     def name(self, first: int, last: int | None = None) -> str:
@@ -35,9 +37,8 @@ class Recipe:
     def is_importable(self) -> bool:
         """Whether another process finds the env by name alone, so that nothing of this program travels with it."""
         named = self.spec and (isinstance(self.spec.entry_point, str) or ":" in self.config.env_id)
-        return bool(named) and not any(
-            name.startswith("__main__") for name in (self.config.env_id, *self.config.wrappers)
-        )
+        names = self.config.env_id, *self.config.wrappers
+        return bool(named) and all(isinstance(name, str) and not name.startswith("__main__") for name in names)
 
     def build(self, index: int | None = None, render_mode: str | None = None) -> gym.Env:
         config = self.config
@@ -50,7 +51,7 @@ class Recipe:
                 env = wrapper(env)
             if not isinstance(env, gym.Env):
                 raise UserError(f"a factory or wrapper must return a gymnasium.Env, not {type(env).__name__}")
-            env = Tidy(env, config, name)
+            env = tidy(env, config, name)
             if config.max_episode_steps and (config.factory or self.is_atari):
                 env = gym.wrappers.TimeLimit(env, config.max_episode_steps)
             frames = atari.frames(config) if self.is_atari else config.frame_stack
@@ -129,6 +130,14 @@ def _find_spec(env_id: str) -> EnvSpec:
     if isinstance(entry_point, str) and entry_point.startswith("__main__:"):  # workers do not import the script
         entry_point = _load(entry_point, "--env-id")
     return dataclasses.replace(spec, entry_point=entry_point, order_enforce=False, disable_env_checker=True)
+
+
+def _wrapper(wrapper: Wrapper) -> Callable[[gym.Env], gym.Env]:
+    if not isinstance(wrapper, str):
+        return wrapper
+    name, arguments, keywords = read_wrapper(wrapper)
+    function = _load(name, "--wrappers")
+    return lambda env: function(env, *copy.deepcopy(arguments), **copy.deepcopy(keywords))  # no env shares a list
 
 
 def _load(name: str, flag: str) -> Callable[..., Any]:

@@ -9,8 +9,10 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
+from a2c_runtime.base.masks import MASK
 from a2c_runtime.base.trees import map_leaves, with_leaves
 from a2c_runtime.capture.effects import FixedEffect
+from a2c_runtime.envs.autoreset import declared_mode, undeclared
 from a2c_runtime.envs.buffers import Mirrored, ObservationBuffer, Stored, to_numpy
 from a2c_runtime.envs.config import Envs
 from a2c_runtime.envs.episodes import Episodes
@@ -50,7 +52,9 @@ class TensorEnvs:
         self._env_device = sample.device if isinstance(sample, Tensor) else None
         self.on_gpu = self._env_device is not None and device.type != "cpu"
         place = device, self._env_device is not None
-        self.seen = ObservationBuffer(spaces, self.count, envs.backend != "native", *place)
+        may_mask = envs.backend != "native" or envs.mask_function is not None
+        self.seen = ObservationBuffer(spaces, self.count, may_mask, *place)
+        self._mask_source = envs.mask_function or (f"info[{MASK!r}]" if MASK in self._first[1] else None)
         self._final = ObservationBuffer(spaces, self.count, False, *place) if self.same_step else None
         self._reward = Mirrored((self.count,), torch.float32, *place)
         self._flags = [Mirrored((self.count,), torch.bool, *place) for _ in ("terminated", "truncated", "valid")]
@@ -69,10 +73,16 @@ class TensorEnvs:
         if linkable:
             from a2c_runtime.envs.native.linked import LinkedSteps
 
-            self._step.native = LinkedSteps(vector_env, [output.array for output in self._outputs], self.episodes)
+            arrays = [output.array for output in self._outputs]
+            self._step.native = self.info.linked = LinkedSteps(vector_env, arrays, self.episodes, self._info_log)
         self._skeleton = skeleton(spaces[1])
         self._sent = self._for_env() if device.type == "cpu" and not self._env_device else None
         self.on_step: Callable[[], None] | None = None
+
+    def describe_masks(self) -> list[str]:
+        """Where action masks come from, for the start of a run. Nothing, if there is no sign of any yet."""
+        source = f"the observation's {MASK!r}" if self.seen.mask_is_observed else self._mask_source
+        return [f"action masks: from {source}"] if source and self.seen.mask else []
 
     def reset(self) -> Stored:
         """Start a new episode in every env. Those under way are not counted."""
@@ -172,8 +182,6 @@ def _is_finite(tensor: Tensor) -> bool:
 
 
 def autoreset_mode(envs: VectorEnv) -> AutoresetMode:
-    # The attribute comes first: Gymnasium's vector envs can share one metadata dict.
-    mode = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode", "NextStep")
-    if AutoresetMode(mode) is AutoresetMode.DISABLED:
-        raise UserError("the VectorEnv has autoreset disabled: make it with next-step or same-step autoreset")
-    return AutoresetMode(mode)
+    if (mode := declared_mode(envs)) is None:
+        raise undeclared("it has not been adopted")
+    return mode

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from a2c_runtime.base.masks import MASK, as_array, flat_mask, mask_size
+from a2c_runtime.base.masks import MASK, MASK_METHOD, as_array, flat_mask, mask_size, masks_are_asked_for
 from a2c_runtime.envs.config import EPISODE, EnvConfig
 from a2c_runtime.errors import UserError
 
@@ -30,8 +30,8 @@ class Tidy(gym.Wrapper):
         self._forwarded = config.log_info
         self._raw_info: Any = None
         self.observation_space = _kept(env.observation_space, config.obs_keys)
-        self._convert = _converter(self.observation_space, "observation")
-        _converter(env.action_space, "action")  # refuses a space that cannot be batched
+        self._convert = converter(self.observation_space, "observation")
+        converter(env.action_space, "action")  # refuses a space that cannot be batched
         self._mask_size = mask_size(env.action_space)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -88,12 +88,56 @@ class Tidy(gym.Wrapper):
             if (score := info.get(EPISODE)) is not None and is_score(score):
                 short[EPISODE] = {key: one_number(score[key], f"info[{EPISODE!r}][{key!r}]") for key in "rl"}
             if self._mask_size and info.get(MASK) is not None:
-                short[MASK] = mask = flat_mask(info[MASK], self.action_space)
-                if mask.size != self._mask_size:
-                    raise UserError(
-                        f"its {MASK} has {mask.size} entries, and {self.action_space} needs {self._mask_size}"
-                    )
+                short[MASK] = checked_mask(info[MASK], self.action_space, self._mask_size)
         return short
+
+
+class TidyWithMasks(Tidy):
+    """Also asks the env's `action_masks()`, on each step that leaves a choice and has no mask in its `info`."""
+
+    def __init__(self, env: gym.Env, config: EnvConfig, name: str, ask: Callable[[], Any]):
+        super().__init__(env, config, name)
+        self._ask = ask
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = super().reset(seed=seed, options=options)
+        return obs, self._with_mask(info)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = super().step(action)
+        return obs, reward, terminated, truncated, info if terminated or truncated else self._with_mask(info)
+
+    def _with_mask(self, info: dict[str, Any]) -> dict[str, Any]:
+        if MASK not in info:
+            try:
+                info[MASK] = checked_mask(self._ask(), self.action_space, self._mask_size)
+            except Exception as error:
+                raise failure(f"{self._name} failed in {MASK_METHOD}()", error) from error
+        return info
+
+
+def tidy(env: gym.Env, config: EnvConfig, name: str) -> Tidy:
+    ask = mask_method(env) if masks_are_asked_for(env.observation_space, env.action_space) else None
+    return TidyWithMasks(env, config, name, ask) if ask else Tidy(env, config, name)
+
+
+def mask_method(env: Any) -> Callable[[], Any] | None:
+    """The `action_masks` of the outermost layer that has one."""
+    while not callable(method := getattr(env, MASK_METHOD, None)) and isinstance(env, gym.Wrapper):
+        env = env.env
+    return method if callable(method) else None
+
+
+def asks_for_masks(env: gym.Env) -> bool:
+    while isinstance(env, gym.Wrapper) and not isinstance(env, Tidy):
+        env = env.env
+    return isinstance(env, TidyWithMasks)
+
+
+def checked_mask(given: Any, space: gym.Space, size: int) -> np.ndarray:
+    if (mask := flat_mask(given, space)).size != size:
+        raise UserError(f"its {MASK} has {mask.size} entries, and {space} needs {size}")
+    return mask
 
 
 def is_score(value: Any) -> bool:
@@ -120,13 +164,13 @@ def _kept(space: gym.Space, keys: tuple[str, ...]) -> gym.Space:
     return spaces.Dict([(key, part) for key, part in space.items() if key in keys or key == MASK])
 
 
-def _converter(space: gym.Space, name: str) -> Callable[[Any], Any]:
+def converter(space: gym.Space, name: str) -> Callable[[Any], Any]:
     """A function that copies a value into the structure, shapes and dtypes of `space`."""
     if isinstance(space, spaces.Dict):
-        by_key = {key: _converter(part, f"{name}[{key!r}]") for key, part in space.items()}
+        by_key = {key: converter(part, f"{name}[{key!r}]") for key, part in space.items()}
         return lambda value: {key: convert(value[key]) for key, convert in by_key.items()}
     if isinstance(space, spaces.Tuple):
-        in_order = [_converter(part, f"{name}[{i}]") for i, part in enumerate(space)]
+        in_order = [converter(part, f"{name}[{i}]") for i, part in enumerate(space)]
         return lambda value: tuple(convert(part) for convert, part in zip(in_order, value, strict=True))
     if not isinstance(space, ARRAY_SPACES):
         fix = "keep only the other keys with --obs-keys, or convert" if name.startswith("observation") else "convert"

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 from a2c_runtime.base.masks import MASK, as_array, flat_mask, mask_size
-from a2c_runtime.envs.tidy import _converter
+from a2c_runtime.envs.tidy import converter
 from a2c_runtime.errors import UserError
 from a2c_runtime.spaces import parts_of
 
@@ -14,7 +14,7 @@ from a2c_runtime.spaces import parts_of
 class Inputs:
     def __init__(self, observation_space: gym.Space, action_space: gym.Space) -> None:
         self._space, self._action_space, self.mask_size = observation_space, action_space, mask_size(action_space)
-        self._convert = _converter(observation_space, "the observation")
+        self._convert = converter(observation_space, "the observation")
         self._parts = parts_of(observation_space, "observation")
         self.mask_is_observed = any(part.path[:1] == (MASK,) for part in self._parts)
 
@@ -34,7 +34,7 @@ class Inputs:
             batches = [as_array(part.pick(obs)) for part in self._parts]
             for part, batch in zip(self._parts, batches, strict=True):
                 if batch.shape[1:] != part.space.shape:
-                    _converter(part.space, "each observation in the batch")(batch[0])
+                    converter(part.space, "each observation in the batch")(batch[0])
                 if batch.dtype.kind == "f" and not np.isfinite(batch).all():
                     raise UserError("an observation holds a NaN or infinite number")
             return len(batches[0])

@@ -16,6 +16,7 @@ from a2c_runtime.settings.forms import collection, grouped, literal, tyro_words
 from a2c_runtime.settings.help import print_help
 from a2c_runtime.settings.limits import within_limits
 from a2c_runtime.settings.schema import RunArgs, advice, alternatives, checked, flag, kind_of, setting_types
+from a2c_runtime.settings.wrappers import Wrapper, split_wrappers
 
 Args = TypeVar("Args", bound=RunArgs)
 
@@ -115,13 +116,15 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
 def _from_file(name: str, value: Any, kind: Any) -> Any:
     if isinstance(value, list) and typing.get_origin(kind) in (tuple, list):
         return [_from_file(name, item, typing.get_args(kind)[0]) for item in value]
-    return _from_words(name, [value], kind) if isinstance(value, str) else value
+    return _from_words(name, [value], kind) if isinstance(value, str) and kind != Wrapper else value
 
 
 def _from_words(name: str, words: list[str], kind: Any) -> Any:
     """tyro gets one flag at a time, so that a refusal names its flag without our reading tyro's messages."""
     if (whole := collection(words, kind)) is not None:
         return whole
+    if kind == tuple[Wrapper, ...]:
+        return split_wrappers(words)
     import tyro
 
     words = tyro_words(words, kind)

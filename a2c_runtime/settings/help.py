@@ -35,6 +35,7 @@ def print_help(cls: type[RunArgs], algo: str | None) -> NoReturn:
     pairs = ("env_kwargs", "eval_env_kwargs")
     defaults |= overrides(cls, "algo_defaults", algo) | {"algo": algo} | dict.fromkeys(pairs, "")
     kinds = kinds | dict.fromkeys(pairs, Annotated[str, tyro.conf.arg(metavar="NAME=VALUE ...")])
+    kinds["wrappers"] = tuple[str, ...]  # only Python can give the others
     texts = _docstrings(cls)
 
     def group(title: str, names: list[str]) -> tuple[str, Any, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import tomllib
 from collections.abc import Collection
@@ -16,6 +17,7 @@ from a2c_runtime.errors import UserError
 from a2c_runtime.settings.effects import without_effect
 from a2c_runtime.settings.env_ids import is_godot, names_code
 from a2c_runtime.settings.files import read_mapping
+from a2c_runtime.settings.fingerprints import fingerprint
 from a2c_runtime.settings.flags import as_flags, merged, read_settings
 from a2c_runtime.settings.limits import within_limits
 from a2c_runtime.settings.schema import (
@@ -41,6 +43,7 @@ FREE_ON_RESUME = {
     *("total_timesteps", "target_return", "vector", "runner", "cuda", "device", "tf32", "bf16", "threads", "preset"),
 }
 UNSAVED = "unsaved Python object"
+FINGERPRINT = re.compile(r" #[0-9a-f]{12}>")
 
 
 @dataclass
@@ -114,11 +117,11 @@ def refuse_unless_given(stored: RunArgs, given: Collection[str]) -> None:
         "wrappers": bool(stored.wrappers),
     }
     for name, value in stored.settings().items():
+        if name not in given and UNSAVED in repr(value):
+            raise UserError(f"the run's {flag(name)} held an object that a checkpoint cannot: pass it again")
         if name not in given and runs_code.get(name):
             again = shlex.join(as_flags({name: value}))
             raise UserError(f"the run's {flag(name)} names code to run: to allow that, add {again}")
-        if name not in given and UNSAVED in repr(value):
-            raise UserError(f"the run's {flag(name)} held an object that a checkpoint cannot: pass it again")
 
 
 def plain(value: Any) -> Any:
@@ -129,7 +132,9 @@ def plain(value: Any) -> Any:
         return (list if isinstance(value, list) else tuple)(map(plain, value))
     if isinstance(value, np.generic | os.PathLike):
         return plain(value.item() if isinstance(value, np.generic) else os.fspath(value))
-    return value if value is None or type(value) in (bool, int, float, str) else f"<{UNSAVED}: {type(value).__name__}>"
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return f"<{UNSAVED}: {type(value).__name__} #{fingerprint(value)}>"
 
 
 def _checked(cls: type, settings: dict[str, Any], source: str) -> dict[str, Any]:
@@ -154,8 +159,10 @@ def _resumed(cls: type[RunArgs], given: dict[str, Any], folder: Path) -> Resolve
     for name in sorted(given.keys() - FREE_ON_RESUME - launch_options):
         values = given[name], getattr(stored, name), first_settings.get(name, getattr(stored, name))
         asked, kept, first = (json.loads(json.dumps(plain(value))) for value in values)
+        if UNSAVED in repr(kept) and not FINGERPRINT.search(repr(kept)):  # 0.2.0 kept only the object's type
+            asked = json.loads(FINGERPRINT.sub(">", json.dumps(asked)))
         if asked == first != kept:  # a requeued job repeats its command, and the run has changed this itself
-            changed_since[name] = getattr(stored, name)
+            changed_since[name] = given[name] if UNSAVED in repr(kept) else getattr(stored, name)
         elif asked != kept:
             raise UserError(
                 f"{flag(name)} is {asked!r} but the run in {folder} has {kept!r}: "

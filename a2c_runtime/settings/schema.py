@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from a2c_runtime.errors import UserError
 from a2c_runtime.settings.other_names import our_name
+from a2c_runtime.settings.wrappers import Wrapper, as_wrapper
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,8 @@ class RunArgs(metaclass=_NotesChoices):
 
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """arguments for the env: NAME=VALUE ... or a JSON object"""
-    wrappers: tuple[str, ...] = ()
-    """module:callable, each applied to every env"""
+    wrappers: tuple[Wrapper, ...] = ()
+    """module:Name or "module:Name(size=4)", each applied to every env"""
     frame_stack: Count = 1
     """how many of the latest observations the agent sees"""
     max_episode_steps: Count | None = None
@@ -211,6 +212,8 @@ def alternatives(kind: Any) -> tuple[Any, ...]:
 def checked(name: str, value: Any, kind: Any) -> Any:
     """`value` as a `kind`, taking 16.0 for 16 and a list for a tuple."""
     origin, inner = typing.get_origin(kind), typing.get_args(kind)
+    if kind == Wrapper:
+        return as_wrapper(value)
     if members := alternatives(kind):
         if value is None and type(None) in members:
             return None

@@ -23,6 +23,7 @@ from numba.extending import intrinsic
 
 from a2c_runtime.base.files import read_cache_entry, write_cache_entry
 from a2c_runtime.base.machine import cache_dir
+from a2c_runtime.envs.native import parameters
 from a2c_runtime.errors import UserError
 
 LIBRARIES = {"builtins", "cmath", "math", "numba", "numpy", "operator", "_operator"}  # known by their versions
@@ -37,8 +38,15 @@ class MachineCode(NamedTuple):
 
 def _array_at(_: Any, address: Any, shape: Any, dtype: Any) -> tuple:
     """In compiled code, the array at an address. `numba.carray` would need reference counts switched on."""
-    kind = numba.types.Array(dtype.dtype, len(shape), "C")
+    return _array_of(numba.types.Array(dtype.dtype, len(shape), "C"), address, shape, dtype)
 
+
+def _constants_at(_: Any, address: Any, shape: Any, dtype: Any) -> tuple:
+    """The same, read-only."""
+    return _array_of(numba.types.Array(dtype.dtype, len(shape), "C", readonly=True), address, shape, dtype)
+
+
+def _array_of(kind: Any, *argument_types: Any) -> tuple:
     def build(context: Any, builder: Any, signature: Any, arguments: list) -> Any:
         element, array = context.get_data_type(kind.dtype), context.make_array(kind)(context, builder)
         sizes = [builder.extract_value(arguments[1], axis) for axis in range(kind.ndim)]
@@ -49,10 +57,11 @@ def _array_at(_: Any, address: Any, shape: Any, dtype: Any) -> tuple:
         context.populate_array(array, data=data, shape=sizes, strides=strides, itemsize=strides[-1], meminfo=None)
         return array._getvalue()
 
-    return kind(address, shape, dtype), build
+    return kind(*argument_types), build
 
 
 array_at: Any = intrinsic(_array_at)
+constants_at: Any = intrinsic(_constants_at)
 
 
 class Linker:
@@ -97,7 +106,9 @@ class Linker:
                 self.copy(function)
             number, value = self._copies[function]
             self.digest.update(f"function {number}".encode())
-        elif _in_library(value) or value is array_at:
+        elif isinstance(value, type) and value.__module__ == parameters.__name__:  # made from its fields alone
+            self.digest.update(repr(value._fields).encode())  # type: ignore[attr-defined]
+        elif _in_library(value) or value is array_at or value is constants_at:
             self.digest.update(f"{home}.{value.__name__}".encode())
         elif isinstance(value, ModuleType):
             if (value, names) not in self._copies:

@@ -40,7 +40,7 @@ def try_out(recipe: Recipe) -> Findings:
             for _ in range(STEPS):
                 digest.update(_bytes(result))
                 mask = result[-1].get(MASK, result[0].get(MASK) if isinstance(result[0], dict) else None)
-                action = _sample(actions, None if mask is None else (np.ravel(mask) != 0).astype(np.int8))
+                action = allowed_action(actions, None if mask is None else (np.ravel(mask) != 0).astype(np.int8))
                 start = time.perf_counter()
                 result = env.reset() if any(result[2:4]) else env.step(action)
                 seconds.append(time.perf_counter() - start)
@@ -52,7 +52,7 @@ def try_out(recipe: Recipe) -> Findings:
     return Findings(digest.hexdigest(), statistics.median(seconds), drew)
 
 
-def _sample(space: Any, mask: np.ndarray | None) -> Any:
+def allowed_action(space: Any, mask: np.ndarray | None) -> Any:
     """An action whose Discrete and MultiDiscrete parts the flat `mask` allows."""
     if mask is None or isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary):
         return space.sample()
@@ -62,7 +62,7 @@ def _sample(space: Any, mask: np.ndarray | None) -> Any:
         choices = [part.argmax() for part in np.split(mask, np.cumsum(space.nvec)[:-1])]
         return (space.start + np.reshape(choices, space.shape)).astype(space.dtype)
     parts = list(space.values() if isinstance(space, gym.spaces.Dict) else space)
-    actions = map(_sample, parts, np.split(mask, np.cumsum([mask_size(part) for part in parts])[:-1]))
+    actions = map(allowed_action, parts, np.split(mask, np.cumsum([mask_size(part) for part in parts])[:-1]))
     return dict(zip(space, actions, strict=True)) if isinstance(space, gym.spaces.Dict) else tuple(actions)
 
 

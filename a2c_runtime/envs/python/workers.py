@@ -41,9 +41,13 @@ def starting() -> Iterator[None]:
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     added = [name for name in THREAD_LIMITS if name not in os.environ]
     os.environ.update(dict.fromkeys(added, "1"))
+    # A daemon, such as a worker of multiprocessing.Pool, may not leave orphans. Our workers exit with their parent.
+    process = multiprocessing.current_process()
+    was_daemon, process.daemon = process.daemon, False
     try:
         yield
     finally:
+        process.daemon = was_daemon
         sys.modules["__main__"] = main
         for name in added:
             del os.environ[name]
