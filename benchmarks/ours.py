@@ -45,6 +45,7 @@ def as_args(workload: Workload) -> dict[str, Any]:
     width = args.pop("width")
     return args | {
         **({} if workload.atari_game else {"hidden_sizes": (width, width), "shared_backbone": False}),
+        **({} if workload.memory == "none" else {"hidden_sizes": (width,), "memory_size": width}),
         "update_epochs": workload.update_epochs,
         "num_minibatches": workload.num_minibatches,
         "optimizer": "adam",
@@ -110,7 +111,8 @@ def resolved(**args: Any) -> Any:
 
 
 def scored(result: Any, env_id: str) -> Sample:
-    return {"score": scoring.score(a2c_vec.load(result.run_dir).act, env_id), "steps": result.summary["steps"]}
+    score = scoring.score_with_memory(a2c_vec.load(result.run_dir).episode, env_id)
+    return {"score": score, "steps": result.summary["steps"]}
 
 
 def final_score(env_id: str, **args: Any) -> Sample:

@@ -15,7 +15,10 @@ from a2c_runtime.base import machine
 from a2c_runtime.base.files import write_atomically
 from benchmarks.harness import Sample
 
-PACKAGES = "torch onnxruntime numba numpy gymnasium stable_baselines3 jax gymnax torchrl envpool mujoco ale_py"
+PACKAGES = (
+    "torch onnxruntime numba numpy gymnasium stable_baselines3 sb3_contrib jax gymnax torchrl envpool mujoco ale_py"
+    " popgym"
+)
 
 
 @dataclass

@@ -12,6 +12,7 @@ EPISODES = {"Blackjack-v1": 10_000, "ALE/Pong-v5": 10}  # a hand says almost not
 
 def make_env(env_id: str) -> gym.Env:
     module = "ale_py:" if env_id.startswith("ALE/") else "minigrid:" if env_id.startswith("MiniGrid-") else ""
+    module = "a2c_runtime.envs.no_velocity:" if "NoVel" in env_id else module
     return gym.make(module + env_id, max_episode_steps=TIME_LIMITS.get(env_id))
 
 
@@ -20,11 +21,18 @@ def score(act: Callable[[Any], Any], env_id: str) -> float:
     return mean_return(lambda obs, info: act(obs), env_id)
 
 
-def mean_return(act: Callable[[Any, dict], Any], env_id: str) -> float:
+def score_with_memory(new_episode: Callable[[], Any], env_id: str) -> float:
+    """The same, acting through a `new_episode()` after each reset."""
+    episodes: list[Any] = []
+    return mean_return(lambda obs, info: episodes[-1].act(obs), env_id, lambda: episodes.append(new_episode()))
+
+
+def mean_return(act: Callable[[Any, dict], Any], env_id: str, on_reset: Callable[[], None] = lambda: None) -> float:
     episodes, total = EPISODES.get(env_id, 100), 0.0
     with make_env(env_id) as env:
         for episode in range(episodes):
             obs, info = env.reset(seed=FIRST_EVALUATION_SEED + episode)
+            on_reset()
             done = False
             while not done:
                 obs, reward, terminated, truncated, info = env.step(act(obs, info))

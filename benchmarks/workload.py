@@ -16,7 +16,10 @@ Policy = Callable[[Any], Any]
 
 @dataclass(frozen=True)
 class Workload:
-    """Separate tanh actor and critic of two hidden layers (a shared Nature CNN for Atari), Adam, no normalisers."""
+    """Separate tanh actor and critic of two hidden layers (a shared Nature CNN for Atari), Adam, no normalisers.
+
+    With `memory`, a GRU or an LSTM takes the place of each second layer.
+    """
 
     env_id: str = "CartPole-v1"
     num_envs: int = 16
@@ -30,6 +33,7 @@ class Workload:
     vf_coef: float = 0.5
     max_grad_norm: float = 0.5
     clip_coef: float = 0.2
+    memory: str = "none"
 
     @property
     def batch_size(self) -> int:
@@ -49,7 +53,8 @@ class Workload:
 
     def __str__(self) -> str:
         width = "" if self.width == Workload.width else f" width {self.width}"
-        return f"{self.env_id} {self.algo} {self.num_envs}x{self.num_steps}{width}"
+        memory = "" if self.memory == "none" else f" {self.memory}"
+        return f"{self.env_id} {self.algo} {self.num_envs}x{self.num_steps}{width}{memory}"
 
 
 class Stopwatch:

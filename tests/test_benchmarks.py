@@ -2,10 +2,12 @@ from contextlib import closing
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 
 import gae
+from a2c_runtime import envs
 from benchmarks import scoring, speed
 from benchmarks.__main__ import SUITES, main
 from benchmarks.harness import Arena, Contender
@@ -53,6 +55,63 @@ def test_jax_peer_learns_what_gymnasium_can_score(workload, steps, at_least):
     from benchmarks.peers import jax_gymnax
 
     assert greedy_return(jax_gymnax.train(workload, lambda done: done < steps), workload.env_id) > at_least
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("memory", ["gru", "lstm"])
+def test_recurrent_jax_peer_learns_a_cue_and_has_autodiffs_gradient(memory):
+    gymnax, jax = pytest.importorskip("gymnax"), pytest.importorskip("jax")
+    from benchmarks.peers import jax_recurrent as peer
+
+    workload = Workload("MemoryChain-bsuite", algo="ppo", learning_rate=3e-3, memory=memory)
+    actor = peer.train(workload, lambda steps: steps < 15_000)
+    env, params = gymnax.make(workload.env_id)
+    obs, state = jax.vmap(env.reset_env, (0, None))(jax.random.split(jax.random.key(1), 32), params)
+    step = jax.jit(jax.vmap(env.step_env, (None, 0, 0, None)))
+    remembered = (np.zeros((32, 64), np.float32),) * (2 if memory == "lstm" else 1)
+    for _ in range(params.memory_length + 1):
+        remembered, logits = jax.jit(peer.think)(actor, remembered, obs)
+        obs, state, reward, done, _ = step(jax.random.key(0), state, logits.argmax(1), params)
+    assert done.all() and (reward == 1).all() and len(np.unique(state.context)) == 2
+
+    rng = np.random.default_rng(0)
+    inputs, dones = np.float32(rng.normal(size=(6, 32, len(actor["recurrent"][1])))), rng.random((6, 32)) < 0.3
+
+    def gradient(recur):
+        total = jax.grad(lambda *args: (recur(*args, dones)[0] ** 2).sum(), (0, 1, 2))
+        return jax.tree.leaves(jax.jit(total)(actor["recurrent"], remembered, inputs))
+
+    for by_hand, automatic in zip(gradient(peer.recur), gradient(peer.recur.fun), strict=True):
+        np.testing.assert_allclose(by_hand, automatic, atol=1e-4, rtol=1e-4)
+
+
+def test_recurrent_ppo_has_our_networks_parameters():
+    pytest.importorskip("sb3_contrib")
+    from benchmarks import ours
+    from benchmarks.peers import recurrent_ppo
+
+    workload = Workload(num_envs=4, num_steps=4, width=24, algo="ppo", memory="lstm")
+    theirs = recurrent_ppo.train(workload, lambda steps: False).policy
+    result = ours.train(runner="eager", vector="sync", total_timesteps=16, **ours.as_args(workload))
+    assert sorted(p.shape for p in theirs.parameters()) == sorted(p.shape for p in result.policy.agent.parameters())
+
+
+@pytest.mark.parametrize(
+    "env_id, hidden", [("CartPoleNoVel-v1", [1, 3]), ("PendulumNoVel-v1", [2]), ("MountainCarContinuousNoVel-v0", [1])]
+)
+def test_tasks_without_velocities_hide_them_and_nothing_else(env_id, hidden):
+    masked, stock = scoring.make_env(env_id), gym.make(env_id.replace("NoVel", ""))
+    assert masked.spec.max_episode_steps == stock.spec.max_episode_steps
+    masked.reset(seed=0), stock.reset(seed=0)
+    action = stock.action_space.sample()
+    expected = stock.step(action)[0]
+    expected[hidden] = 0
+    np.testing.assert_array_equal(masked.step(action)[0], expected)
+
+    batch = envs.make_envs(envs.EnvConfig(env_id), 2)
+    with closing(batch.vector_env) as vector:
+        assert batch.backend == "native" and not vector.reset(seed=0)[0][:, hidden].any()
+        assert list(np.flatnonzero(vector.step(vector.action_space.sample())[0][0] == 0)) == hidden
 
 
 class CountedCartPole(gym.Wrapper):

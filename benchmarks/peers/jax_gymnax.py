@@ -151,9 +151,7 @@ class Trainer:
 compiled_trainer = functools.cache(Trainer)
 
 
-def train(
-    workload: Workload, keep_going: KeepGoing, device: str = "cpu", threads: int = 1, shards: int = 1, cache: str = ""
-) -> Policy:
+def configure(device: str, threads: int, shards: int, cache: str = "") -> None:
     """A process keeps the device, threads and shards of its first call."""
     os.environ["PJRT_NPROC"] = str(threads)
     os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={shards}"
@@ -161,13 +159,23 @@ def train(
     jax.config.update("jax_platforms", device)
     jax.config.update("jax_compilation_cache_dir", cache or None)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    trainer = compiled_trainer(workload, shards)
+
+
+def run(trainer: Trainer, workload: Workload, keep_going: KeepGoing, steps_per_call: int = STEPS_PER_CALL) -> Any:
+    """Train, and return the actor's weights."""
     state, steps, count = trainer.start(), 0, 1
     while True:
         state = jax.block_until_ready(trainer.updates(state, count))
         steps += count * workload.batch_size
         if not keep_going(steps):
-            break
-        count = max(1, STEPS_PER_CALL // workload.batch_size)
-    output = jax.jit(functools.partial(mlp, jax.device_get(state[0]["actor"])))
+            return jax.device_get(state[0]["actor"])
+        count = max(1, steps_per_call // workload.batch_size)
+
+
+def train(
+    workload: Workload, keep_going: KeepGoing, device: str = "cpu", threads: int = 1, shards: int = 1, cache: str = ""
+) -> Policy:
+    configure(device, threads, shards, cache)
+    trainer = compiled_trainer(workload, shards)
+    output = jax.jit(functools.partial(mlp, run(trainer, workload, keep_going)))
     return lambda obs: np.asarray(output(obs)).argmax() if trainer.discrete else np.asarray(output(obs))
