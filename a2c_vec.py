@@ -175,6 +175,8 @@ class RecurrentNetwork(Network):
         self.actor_output = initialised(nn.Linear(size, actions.output_size), gain=0.01)
         self.critic_cell = cell(widths[1], size) if widths[1:] and not args.shared_backbone else None
         self.critic_output = initialised(nn.Linear(size, 1), gain=1.0) if widths[1:] else None
+        for layer in filter(None, (self.actor_cell, self.critic_cell)):  # so that memory lasts before it is learned
+            nn.init.constant_(layer.bias_hh[size : 2 * size], 2.0)  # the gate that keeps the old state
         self.memory_size = size * (2 if args.memory == "lstm" else 1) * (2 if self.critic_cell else 1)
 
     def forward(self, obs: rt.Features, memory: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:  # type: ignore[override]
