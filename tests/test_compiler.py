@@ -76,6 +76,20 @@ def test_convolutions(rows, kernel, stride, filters, width, narrow_registers):
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
+@quick
+@given(sizes.filter(lambda rows: rows >= 8), *[st.integers(1, 4)] * 3, st.integers(0, 2), st.sampled_from([3, 16, 70]))
+def test_gradients_of_convolutions(rows, high, wide, stride, padding, filters):
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(2, 5, 3, 2), torch.nn.Conv2d(5, filters, (high, wide), (stride, 2), (padding, 1))
+    network = torch.nn.Sequential(layers[0], torch.nn.Tanh(), layers[1])
+
+    def function(x):
+        return torch.autograd.grad(network(x).sin().mean(), list(network.parameters()))
+
+    with registers_of(8 if padding else 16):
+        torch.testing.assert_close(*compiled(function, torch.randn(rows, 2, 13, 16)), rtol=1e-3, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     "change",
     [

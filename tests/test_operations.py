@@ -186,6 +186,7 @@ def assigned(x):
 
 
 aten = torch.ops.aten
+UNSTRIDED = [1, 1], [0, 0], [1, 1], False, [0, 0], 1
 WITHOUT_SAMPLES = {
     "shifts": lambda x: (x.mul(99).long() << 3, x.mul(99).long() >> 2),
     "checks": lambda x: (torch._assert_async(x.sum() < 99), x + 1 if (x < 99).all() else x)[1],
@@ -202,6 +203,9 @@ WITHOUT_SAMPLES = {
     "index_put": lambda x: aten._index_put_impl_(x.clone(), [x.argmax(0) % 3], x[0], True),
     "foreach": lambda x: [*torch._foreach_norm([x, x[0]]), *torch._foreach_addcdiv([x, x], [x, x], [x, x], [2, 3])],
     "convolution": lambda x: torch.conv2d(x.repeat(8, 2, 2, 2), x.view(3, 2, 2, 1), x[:, 0], padding=1),
+    "convolution_gradient": lambda x: aten.convolution_backward(
+        x.repeat(8, 3, 1, 1), x.repeat(8, 2, 1, 1), x.view(3, 2, 2, 1)[:, :, :1], [3], *UNSTRIDED, [True] * 3
+    ),
 }
 
 

@@ -12,6 +12,7 @@
 | reduce, argmax, scan | x | (an operation or a relation, axes); reduced axes stay with size 1 |
 | gather, scatter | x, index[, source] | the axis[, the operation]; the index is within range |
 | product | a, b[, bias] | [rows, *inner, *places] and [*inner, columns] give [rows, columns, *places] |
+| correlation | windows, gradient | (sums over images and places: [channels, *kernel, filters]) |
 | check | condition | (the replay is abandoned unless it holds throughout) |
 | torch, result | the node's operands; a torch primitive | the node's position; which of its outputs |
 | carried | the output that starts it | (the memories of a loop over time: see recurrences.py) |

@@ -7,12 +7,10 @@ from typing import Any
 
 from a2c_runtime.capture.compiler.code import Unsupported
 from a2c_runtime.capture.compiler.graph import Primitive, resized
-from a2c_runtime.capture.compiler.indexing import axis_of, padded
-from a2c_runtime.capture.compiler.loops import SHORTEST_BATCH
+from a2c_runtime.capture.compiler.indexing import axis_of
 from a2c_runtime.capture.compiler.rules import RULES, Out, rule
 
-LARGEST_MATRIX = 512 * 512  # beyond this, torch's kernels do as well
-FEW_ROWS = 16  # except on so few rows, where their repacking of the weights costs more than the product
+LARGEST_MATRIX = 2048 * 2048  # beyond this, each strand's own part of its gradient would take too much memory
 LARGEST_BATCHED_PRODUCT = 1 << 15  # multiplications in each of its matrix products
 _MEAN = 1  # how ATen numbers that reduction of a loss
 
@@ -202,9 +200,8 @@ def _product(a: Primitive, b: Primitive, bias: Primitive | None = None) -> Primi
     if not a.is_float:
         raise Unsupported("a product of integers")
     # Of the three sides, one is the batch, and the weights span the other two.
-    is_gradient = a.kind == "permute"
-    weights = rows * columns if is_gradient else inner * columns
-    if weights > LARGEST_MATRIX and min(rows, inner, columns) > 1 and (is_gradient or rows > FEW_ROWS):
+    weights = rows * columns if a.kind == "permute" else inner * columns
+    if weights > LARGEST_MATRIX and min(rows, inner, columns) > 1:
         raise Unsupported("a large product")
     operands = [a, b] if bias is None else [a, b, bias.broadcast((rows, columns))]
     return a.graph.add("product", operands, (rows, columns), a.dtype)
@@ -230,17 +227,3 @@ RULES.update(
     dot=lambda out, a, b: (a * b).reduce("add", [0]).reshape(()),
     baddbmm=lambda out, x, a, b, beta=1, alpha=1: _bmm(out, a, b) * alpha + (x * beta if beta else 0),
 )
-
-
-@rule("convolution")
-def _convolution(out: Out, x: Primitive, weight: Primitive, bias: Primitive | None, *settings: Any) -> Primitive:
-    stride, padding, dilation, transposed, _, groups = settings
-    plain = x.ndim == 4 and x.is_float and groups == 1 and set(dilation) == {1} and not transposed
-    if not plain or x.shape[0] < SHORTEST_BATCH:
-        raise Unsupported("a grouped, dilated or transposed convolution, or one of few images")
-    for axis, width in zip((2, 3), (padding * 2)[:2], strict=True):
-        x = padded(x, axis, width, width)
-    kernel, places = weight.shape[2:], out.shape[2:]
-    windows = out.graph.add("windows", [x], (*x.shape[:2], *kernel, *places), x.dtype, (kernel, tuple(stride * 2)[:2]))
-    biases = [] if bias is None else [bias.reshape((bias.size, 1, 1)).broadcast(out.shape)]
-    return out.graph.add("product", [windows, weight.moved(0, 3), *biases], out.shape, x.dtype)

@@ -117,7 +117,10 @@ def write(code: Code, x: Expression, target: View) -> View:
     flat = target
     with suppress(ValueError):  # one long loop, if every operand allows it
         x, flat = (rearranged(y, lambda layout: layout.reshape(-1, copy=False)) for y in (x, target))
-    if isinstance(x, View) and _write_transposed(code, x, flat):
+    if len(flat.shape) > 2:
+        with suppress(ValueError):  # or one for each row, such as an image
+            x, flat = (rearranged(y, lambda layout: layout.reshape(len(layout), -1, copy=False)) for y in (x, flat))
+    if _write_transposed(code, x, flat):
         return target
     axes = range(len(flat.shape))
     along = best_axis(code, [flat, *views_in(x)], axes)
@@ -126,13 +129,13 @@ def write(code: Code, x: Expression, target: View) -> View:
     return target
 
 
-def _write_transposed(code: Code, x: View, target: View) -> bool:
-    """Copy in squares that are turned in registers, if the two are contiguous along different, long axes."""
-    side = code.lanes
-    read, written = (
-        [n for n, size in enumerate(y.shape) if size % side == 0 and y.layout.strides[n] == 1] for y in (x, target)
-    )
-    if not read or not written or read == written or x.dtype != "float32" or x.is_virtual:
+def _write_transposed(code: Code, x: Expression, target: View) -> bool:
+    """Write in squares that are turned in registers, if the two are contiguous along different, long axes."""
+    side, stored = code.lanes, [view for view in views_in(x) if not view.is_virtual]
+    long = [axis for axis, size in enumerate(x.shape) if size % side == 0]
+    read = [n for n in long if {0, 1} >= (strides := {view.layout.strides[n] for view in stored}) and 1 in strides]
+    written = [n for n in long if target.layout.strides[n] == 1]
+    if not read or not written or written[0] in read or x.dtype != "float32" or len(terms(x)) > LONGEST_FUSED // 2:
         return False
     across, down = read[0], written[0]
     halves = [[start + lane // 2 + lane % 2 * side for lane in range(side)] for start in (0, side // 2)]
@@ -140,7 +143,7 @@ def _write_transposed(code: Code, x: View, target: View) -> bool:
         for row in code.loop(x.shape[down] // side, side):
             for column in code.loop(x.shape[across] // side, side):
                 lines = [
-                    code.load(x, at | {down: code.plus(row, n), across: column}, across, side) for n in range(side)
+                    evaluate(code, x, at | {down: code.plus(row, n), across: column}, across, side) for n in range(side)
                 ]
                 for _ in range(side.bit_length() - 1):  # each pass is a perfect shuffle
                     pairs = zip(lines[: side // 2], lines[side // 2 :], strict=True)
@@ -327,6 +330,33 @@ def _write_product(code: Code, product: Product, formula: Expression, target: Vi
             for at, total in sums:
                 code.store(target, at, 0, evaluate(code, formula, at, 0, total.lanes, {result.buffer: code.get(total)}))
     return target
+
+
+def correlation(code: Code, windows: View, gradient: View) -> View:
+    """The gradient of a convolution's weights, with its filters in the lanes and each pixel read on its own."""
+    _begin_statement(code, windows, gradient)
+    (images, channels, high, wide, *places), filters = windows.shape, gradient.shape[1]
+    result, taps = code.allocate((channels, high, wide, filters), windows.dtype), list(np.ndindex(high, wide))
+    most, registers = (4, 24) if code.lanes == 16 else (2, 12)
+    for channel in code.loop(channels):
+        for group in _register_groups(code, (filters, 1), most):
+            count = math.ceil(len(taps) / math.ceil(len(taps) / (registers // len(group))))
+            for some in (taps[n : n + count] for n in range(0, len(taps), count)):
+                sums = [
+                    [code.keep(Vector("zeroinitializer", lanes, windows.dtype)) for _, lanes in group] for _ in some
+                ]
+                for k in code.nest({4: places[0], 5: places[1], 0: images}):
+                    at = {0: k[0], 2: k[4], 3: k[5]}
+                    vectors = [code.load(gradient, at | {1: first[0]}, 1, lanes) for first, lanes in group]
+                    for (down, across), totals in zip(some, sums, strict=True):
+                        pixel = code.load(windows, k | {1: channel, 2: down, 3: across}, 0, 1)
+                        for x, total in zip(vectors, totals, strict=True):
+                            spread = code.shuffle(pixel, pixel, [0] * x.lanes)
+                            code.set(total, code.intrinsic("fmuladd", x, spread, code.get(total)))
+                for (down, across), totals in zip(some, sums, strict=True):
+                    for (first, _), total in zip(group, totals, strict=True):
+                        code.store(result, {0: channel, 1: down, 2: across, 3: first[0]}, 3, code.get(total))
+    return result
 
 
 def product_along_inner(code: Code, a: View, b: View, bias: Expression | None) -> View:

@@ -106,6 +106,8 @@ class _Lowering:
                 return loops.gather(code, operands[0], operands[1], axis)
             case "scatter", (axis, operation):
                 return loops.scatter(code, operation, operands[0], operands[1], operands[2], axis)
+            case "correlation", _:
+                return loops.correlation(code, in_memory(code, operands[0]), self._along(x.operands[1], 1))
             case "product", _:
                 return self._product(x)
         assert x.kind in VIEWS, x.kind

@@ -14,6 +14,7 @@ from a2c_runtime.capture.compiler.graph import VIEWS, Graph, Primitive, Shape, r
 
 SMALLEST_TILE, LARGEST_TILE = 16, 256  # rows: what fills a vector register, and what stays in cache
 TILE_ELEMENTS = 1 << 17  # the most in one tensor of a tile, where rows are long
+LARGE_WEIGHTS = 1 << 18
 LEAST_WORK_A_ROW = 200  # below this, tiles cost more than they gain
 LARGEST_SCATTERED_PART = 1 << 16
 
@@ -95,6 +96,8 @@ def _ways(x: Primitive, position: int, rows: Rows) -> Iterator[Tiled]:
         yield Tiled(rows.batch, None, [rows])
     if x.kind == "product" and [y.ndim for y in x.operands] == [2, 2] and rows.axis == 1 - position:
         yield Tiled(rows.batch, None, [rows._replace(axis=1), rows._replace(axis=0)])
+    if x.kind == "correlation" and rows.axis == 0 and rows.batch == x.operands[0].shape[0]:
+        yield Tiled(rows.batch, None, [rows, rows])
     if x.kind == "scatter" and position and x.setting == (rows.axis, "add") and x.size <= LARGEST_SCATTERED_PART:
         base = x.operands[0]
         while base.kind in VIEWS:
@@ -107,6 +110,8 @@ def work(x: Primitive) -> int:
     """Roughly, in multiplications."""
     if x.kind == "product":
         return x.size * math.prod(x.operands[1].shape[:-1])
+    if x.kind == "correlation":
+        return x.operands[0].size * x.shape[-1]
     return 0 if x.kind in VIEWS or not x.operands else 2 * max(y.size for y in (x, *x.operands))
 
 
@@ -185,7 +190,11 @@ def _pull_in(primitives: Sequence[Primitive], tiles: dict[Primitive, Tiled]) -> 
 def tile_size(count: int, tiled: Sequence[Primitive]) -> int:
     """At most half the batch, in whole registers. It depends on shapes alone, never on the number of threads."""
     longest = max((x.size // count for x in tiled if x.kind not in VIEWS or x.kind == "windows"), default=1)
-    size = min(LARGEST_TILE, math.ceil(count / 2), TILE_ELEMENTS // max(1, longest))
+    fitting = TILE_ELEMENTS // max(1, longest)
+    # Each tile reads all the weights, and writes its own part of their gradient, so large ones need rows to pay.
+    if any(x.kind == "product" and x.operands[1].size > LARGE_WEIGHTS for x in tiled):
+        fitting = max(64, 4 * fitting)
+    size = min(LARGEST_TILE, math.ceil(count / 2), fitting)
     return SMALLEST_TILE * max(1, math.ceil(size / SMALLEST_TILE))
 
 
@@ -232,6 +241,8 @@ def _part(graph: Graph, x: Primitive, operands: list[Primitive]) -> Primitive:
     if x.kind == "product":
         a, b = operands  # [rows, M, k] and [rows, k, N]
         return graph.add("product", [a.moved(0, 2), b.moved(0, 1)], x.shape, x.dtype, "over rows")
+    if x.kind == "correlation":
+        return graph.add(x.kind, [y.reshape((y.shape[0], *y.shape[2:])) for y in operands], x.shape, x.dtype)
     axis = x.setting[0]
     index, source = (
         y.moved(0, axis).reshape(resized(x.shape, axis, y.shape[0] * y.shape[axis + 1])) for y in operands[1:]

@@ -9,7 +9,7 @@ import torch
 from torch._decomp import decomposition_table
 
 from a2c_runtime.base.trees import leaves
-from a2c_runtime.capture.compiler import layers  # noqa: F401  its rules, and those of indexing.py
+from a2c_runtime.capture.compiler import convolutions, layers  # noqa: F401  their rules, and those of indexing.py
 from a2c_runtime.capture.compiler.code import TYPES, Unsupported
 from a2c_runtime.capture.compiler.graph import Graph, Primitive
 from a2c_runtime.capture.compiler.plan import KEYS, Location
@@ -119,7 +119,7 @@ class Translation:
     def _compiled(self, node: Node, operands: list[Primitive]) -> list[Any]:
         name = _base_name(node)
         stays = not self._with_torch.isdisjoint(operands) and name not in ("mm", "addmm", "cat")
-        if stays or (name == "convolution" and not self._convolves):
+        if stays or (name.startswith("convolution") and not self._convolves):
             raise Unsupported("it is quicker in torch")
         if node.has_effect and (node.outputs or isinstance(node.op, Effect)):
             raise Unsupported("a draw, or an effect")
@@ -185,8 +185,7 @@ def _has_known_types(node: Node) -> bool:
 def _has_only_simple_images(program: Program) -> bool:
     """A CNN that torch has to do part of is quickest there throughout."""
     images = (node for node in program.nodes if any(x and len(x.shape) == 4 for x in node.outputs[:1]))
-    has_rules = all(_base_name(node) in RULES or _base_name(node) in DECOMPOSED for node in images)
-    return has_rules and not any(node.name == "convolution_backward" for node in program.nodes)
+    return all(_base_name(node) in RULES or _base_name(node) in DECOMPOSED for node in images)
 
 
 def _feeding_heavy_operations(program: Program) -> set[Value | None]:
