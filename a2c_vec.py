@@ -206,20 +206,20 @@ class Agent(nn.Module):
     def forward(
         self, obs: Stored, memory: Memory = None, clears: Memory = None
     ) -> tuple[rt.Distribution, Tensor, Memory]:
-        """With `clears`, `obs` has sequences that start from `memory`, which is cleared after the steps marked."""
+        """With `clears`, `obs` is sequences, step by step. They start from `memory`, cleared after the steps marked."""
         features = self.observations(obs)
         if memory is None:
             outputs, values = self.network(features)
         elif clears is None:
             outputs, values, memory = self.network(features, memory)
         else:
-            outputs, values = rt.unroll(self.remember, memory, (features, clears))
+            outputs, values, memory = rt.unroll(self.remember, memory, (features, clears))
         values = values.reshape(outputs.shape[0]) if self.has_critic else outputs.new_zeros(outputs.shape[0])
         return self.actions(outputs, obs.mask), values, memory  # any of torch.distributions will do as the policy
 
-    def remember(self, memory: Tensor, inputs: tuple[rt.Features, Tensor]) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    def remember(self, memory: Tensor, inputs: tuple[rt.Features, Tensor]) -> tuple[Tensor, tuple]:
         outputs, values, memory = self.network(inputs[0], memory)
-        return torch.where(inputs[1][:, None], 0, memory), (outputs, values)
+        return torch.where(inputs[1][:, None], 0, memory), (outputs, values, memory)
 
 
 # Stepping the envs. Capture drops whatever a result does not need, so acting skips the critic.
@@ -287,7 +287,8 @@ class Targets(NamedTuple):
 
 @torch.no_grad()
 def estimate(agent: Agent, args: Args, ranks: Ranks, steps: Step, carry: Carry) -> tuple[Targets, Metrics]:
-    policy, values, memories = agent(flat(steps.obs), flat(steps.memory))
+    first_memory = None if steps.memory is None else steps.memory[0]
+    policy, values, memories = agent(flat(steps.obs), first_memory, flat(steps.first))
     values, valid = values.view_as(steps.reward), steps.valid
     log_probs = policy.log_prob(flat(steps.action)).view_as(values) if args.algo == "ppo" else None
     if steps.final_obs is None:
@@ -431,7 +432,7 @@ def train(
 ) -> rt.Result:
     """Train on args.env_id, or on `env`: a VectorEnv or a function that makes one env.
 
-    `callback(run)` is called after each update, and stops the run by returning True. Evaluation uses `eval_env`.
+    Each `callback(run)` is called after each update, and stops the run by returning True. Evaluation uses `eval_env`.
     """
     with rt.Run(args, env, callback, eval_env) as run:
         args, capture, ranks = run.args, run.capture, run.ranks

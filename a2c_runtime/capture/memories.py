@@ -82,6 +82,16 @@ class Memories:
             storage.owners.append(_Owner(layout, value, None))
         return value
 
+    def define_new(self, results: Sequence[object], operands: Sequence[object]) -> None:
+        """The results of an operation that is not recorded, but for views: a write to them needs no undoing."""
+        given, made = (
+            {x.untyped_storage()._cdata: x for x in group if isinstance(x, Tensor) and x.layout is torch.strided}
+            for group in (operands, results)
+        )
+        for address in made.keys() - given.keys():
+            if type(made[address]) is Tensor and not made[address].is_conj():
+                self.define(made[address])
+
     def read(self, tensor: Tensor) -> Value:
         storage, layout = self._storage(tensor), Layout.of(tensor)
         if layout in storage.values:

@@ -136,10 +136,10 @@ def taking_numbers(function: Any) -> Callable | None:
     return lambda x, *rest: x.through(function, _OF_MATH[function]) if is_number(x) and not rest else function(x, *rest)
 
 
-def _dropout(x: Tensor, p: Number, training: bool = True, inplace: bool = False) -> Tensor | None:
+def _dropout(x: Tensor, p: Any, training: bool = True, inplace: bool = False) -> Tensor | None:
     if not (0 <= p <= 1 and x.is_cpu and x.dtype is torch.float32) or (training and (inplace or p == 1)):
         return None
-    kept = (1 - p).tensor.float()  # type: ignore[operator]
+    kept = (1 - p).tensor.float()
     return x * ((uniform(x.shape) < kept) / kept) if training and p else x
 
 

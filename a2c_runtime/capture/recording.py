@@ -183,6 +183,8 @@ class Recorder(OperationMode):
             if node:
                 with self._objecting():
                     result = self._after(node, args, kwargs, result)
+            elif not is_noted:
+                self.memories.define_new(leaves(result), leaves((args, kwargs)))
             return result
 
     @contextmanager

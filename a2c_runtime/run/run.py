@@ -14,7 +14,7 @@ from a2c_runtime.agent.precision import train_convolutions_in_bf16
 from a2c_runtime.base.devices import seed_everything
 from a2c_runtime.envs.tensors import TensorEnvs
 from a2c_runtime.errors import UserError
-from a2c_runtime.policy.policy import Policy, saved_statistics
+from a2c_runtime.policy.policy import Policy, memory_size, saved_statistics
 from a2c_runtime.policy.statistics import Normalisers
 from a2c_runtime.run.env_sources import EnvSource
 from a2c_runtime.run.keeping import Kept
@@ -192,7 +192,8 @@ class Run:
     def _share_threads_with_torch(self) -> None:
         """Idle torch threads spin, so they are only for large work that runs in torch's kernels."""
         weights, threads = sum(parameter.numel() for parameter in self.agent.parameters()), self._setup.threads
-        if self.agent.observations.image_shapes or self.num_steps * self.args.num_envs * weights > 3e7:
+        rows = self.args.num_envs * (1 if memory_size(self.agent) else self.num_steps)
+        if self.agent.observations.image_shapes or rows * weights > 3e7:
             self.capture.on_torch_work = lambda: torch.set_num_threads(threads)
             if self.capture.runner == "eager":
                 self.capture.on_torch_work()
