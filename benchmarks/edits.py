@@ -35,6 +35,7 @@ MIDDLE = "middle, last = (size, *shared)[-1], (size, *hidden)[-1]"
 FEATURES = "features = self.backbone(torch.cat([obs.vector, *seen], 1) if seen else obs.vector)"
 TOTAL = "    total = policy_loss + args.vf_coef * value_loss\n"
 NEXT_ROLLOUT = "            carry, steps = collect(carry)"
+END_OF_UPDATE = "            run.end_update("
 AGENT = "class Agent(nn.Module):"
 
 SQUASHED = """
@@ -157,10 +158,10 @@ EDITS = {
     ),
     "adaptive rate in a float": Edit(
         {
-            "            if args.norm_obs or": (
+            END_OF_UPDATE: (
                 '            factor = 1.1 if metrics["losses/approx_kl"] < 0.01 else 1 / 1.1\n'
                 "            args.learning_rate = min(max(args.learning_rate * factor, 1e-5), 1e-2) * (1 - 1e-9)\n"
-                "            if args.norm_obs or"
+                f"{END_OF_UPDATE}"
             )
         }
     ),

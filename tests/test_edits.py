@@ -13,6 +13,7 @@ from training import metric, weights
 import a2c_runtime as rt
 import a2c_vec
 from a2c_runtime.settings.flags import parse
+from benchmarks import edits as timed
 from examples.edits import FLAGS, FOLDER, edited
 
 UPDATES = 4
@@ -143,3 +144,8 @@ def test_the_critic_steps_to_the_edge_of_its_trust_region(script):
     assert score(wide) > 250
     assert np.median(metric(wide, "losses/value_kl")) == pytest.approx(0.1, rel=0.3)
     assert np.median(metric(narrow, "losses/value_kl")) == pytest.approx(0.001, rel=0.3)
+
+
+@pytest.mark.parametrize("name", timed.EDITS)
+def test_the_edits_that_are_timed_still_apply(name):
+    assert timed.edited_source(name) != timed.SCRIPT.read_text(encoding="utf-8")
