@@ -82,6 +82,7 @@ def graphed(launch: Callable[[], None]) -> Callable[[], None]:
             launch()
     except RuntimeError as error:
         raise NotCapturable(f"CUDA cannot capture it ({str(error).splitlines()[0]})") from error
+    graph.replay()  # capturing computes nothing, and the next graph's first run may index with these results
     return graph.replay
 
 
