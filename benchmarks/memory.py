@@ -54,4 +54,4 @@ def recall(quick: bool) -> SeedSuite:
         env_id = f"popgym:popgym-{task}-v0"
         cells[task] = [untuned(kind, env_id, memory=kind) for kind in MEMORIES]
         cells[task] += [untuned("4 frames", env_id, frame_stack=4)]
-    return SeedSuite(cells, ["score"], notes=notes, seeds=range(101, 104))
+    return SeedSuite(cells, ["score"], notes=notes, fewer_seeds=dict.fromkeys(cells.keys() - notes.keys(), 3))
