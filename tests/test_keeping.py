@@ -1,11 +1,14 @@
 """What a script hands to capture or to run.keep is saved and resumed, and nothing restarts in silence."""
 
+from collections import deque
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers.utils import RunningMeanStd
 from tiny_envs import Cue
 from torch import nn
 from training import PINNED, Plain, train
@@ -155,3 +158,65 @@ def test_a_captured_write_to_a_tensor_that_is_not_kept_is_an_error_at_the_first_
     with pytest.raises(UserError, match=r"not saved with the run \(.*test_keeping.py:\d+.*run.keep") as caught:
         train(Cue, None, Leaky)
     assert calls == 1 and "\n" not in str(caught.value)
+
+
+class Shifted(Plain):
+    """Its statistics are NumPy's, and it holds on to an activation and to a computed weight."""
+
+    def __init__(self, *spaces_and_args):
+        super().__init__(*spaces_and_args)
+        self.shift, self.moments, self.gains = np.zeros(1), RunningMeanStd(), {"all": 1.0}
+        nn.utils.spectral_norm(self.actor)
+
+    def edit(self, features):
+        self.features, self.spread = features, torch.distributions.Normal(features, 1)
+        return features * self.gains["all"] + float(self.shift[0] + self.moments.mean)
+
+
+def test_a_networks_arrays_and_objects_are_resumed_evaluated_and_loaded():
+    def move(run):
+        run.agent.network.shift += 1
+        run.agent.network.moments.update(np.full(1000, run.update))
+        run.agent.network.gains["all"] /= 2
+        return run.update % 2 == 0
+
+    train(Cue, move, Shifted, run_dir="run", eval_episodes=1, eval_every=1)
+    result = train(Cue, move, Shifted, resume="run", eval_episodes=1, eval_every=1)
+    for policy in result.policy, a2c_vec.load("run", Shifted):
+        network = policy.agent.network
+        assert (*network.shift, network.moments.mean, network.gains["all"]) == pytest.approx((4, 2.5, 1 / 16))
+        assert policy.value(1) == result.policy.value(1)
+
+
+@dataclass
+class Visit:
+    counts: np.ndarray
+
+
+def test_what_a_container_gains_comes_back_as_what_it_was():
+    for _ in range(2):
+        with started() as run:
+            recent, dice = run.keep(recent=deque(maxlen=3), dice=np.random.default_rng(0))
+            for _ in updates(run, 2):
+                recent.append((rt.Stored((torch.ones(1),)), Visit(np.array([run.update])), dice.random()))
+    assert [visit.counts.item() for _, visit, _ in recent] == [1, 2, 3] and type(recent[0][1].counts) is np.ndarray
+    assert recent[0][0].parts[0] == 1 and recent[-1][2] == np.random.default_rng(0).random(4)[-1]
+
+
+def test_a_module_that_a_container_gained_is_refused_by_name():
+    with started() as run:
+        run.keep(league=[]).append(nn.Linear(1, 1))
+        list(updates(run, 1))
+    with pytest.raises(UserError, match="league .*a Linear"), started() as run:
+        run.keep(league=[])
+
+
+def test_an_optimizer_keeps_the_parameters_that_it_trains():
+    for _ in range(2):
+        with started() as run:
+            temperature = torch.zeros((), requires_grad=True)
+            optimizer = run.keep(optimizer=torch.optim.SGD([temperature], 1.0))
+            step = run.capture(lambda x=temperature, sgd=optimizer: (x.backward(), sgd.step(), sgd.zero_grad())[0])
+            for _ in updates(run, 2):
+                step()
+    assert temperature == -4

@@ -30,6 +30,17 @@ def test_format_1_acts_as_it_did_and_resumes():
     assert a2c_vec.train(a2c_vec.Args(config=str(STORED / "format-1"))).policy.args.hidden_sizes == (8,)
 
 
+def test_format_2_with_memory_acts_as_it_did_and_resumes():
+    shutil.copytree(STORED / "format-2", "run")
+    episode = a2c_vec.load("run").episode()
+    found = [x for obs in ([0.6, 0.8, -2.0], [0.8, 0.6, -1.0]) for x in (*episode.act(obs), episode.value(obs))]
+    assert found == pytest.approx([0.09522193, -33.902317, 0.13156612, -43.740566], rel=1e-4)
+    assert a2c_vec.load("run/best.pt").memory_size == 16
+
+    a2c_vec.train(a2c_vec.Args(resume="run", total_timesteps=5000))
+    assert [line["update"] for line in lines_of("run") if "update" in line][-2:] == [2, 3]
+
+
 def unpacked(name):
     shutil.unpack_archive(STORED / f"{name}.zip", "run")
     return "run"

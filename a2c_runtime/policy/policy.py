@@ -16,7 +16,7 @@ from torch.distributions import Categorical, Independent
 from a2c_runtime.agent.actions import Choices, greedy
 from a2c_runtime.base.devices import torch_settings
 from a2c_runtime.base.masks import MASK
-from a2c_runtime.base.trees import leaves, with_leaves
+from a2c_runtime.base.trees import leaves, map_leaves, with_leaves
 from a2c_runtime.capture import Capturer
 from a2c_runtime.envs.buffers import ObservationBuffer, Stored
 from a2c_runtime.errors import UserError
@@ -26,6 +26,7 @@ from a2c_runtime.settings.resolving import stored_args
 from a2c_runtime.settings.schema import RunArgs
 from a2c_runtime.spaces import rebuild
 from a2c_runtime.store.checkpoint import load_attributes, load_weights, read_checkpoint
+from a2c_runtime.store.states import set_attributes
 
 MOMENT_SAMPLES = 1000
 _GLOBAL_GENERATOR = threading.Lock()
@@ -115,18 +116,10 @@ class Policy:
             Normalisers(env).write(self.observation_statistics, frozen=True)
         return env
 
-    def follow(self, agent: Any) -> None:
-        """Take the weights, and the numbers among the layers' attributes, of an agent like this one's."""
+    def follow(self, agent: Any, attributes: dict[str, Any]) -> None:
+        """Take the weights of an agent like this one's, and the states of its layers' plain attributes."""
         self.agent.load_state_dict(agent.state_dict())
-        for own, theirs in zip(self.agent.modules(), agent.modules(), strict=True):
-            for name in theirs._non_persistent_buffers_set:
-                if (buffer := getattr(theirs, name)) is not None and not _is_equal(getattr(own, name), buffer):
-                    setattr(own, name, buffer.detach().to("cpu", copy=True))
-            for name, value in vars(theirs).items():
-                if isinstance(value, Tensor):
-                    vars(own)[name] = value.detach().to("cpu", copy=True)
-                elif isinstance(value, int | float) and name != "training":
-                    vars(own)[name] = value
+        set_attributes(self.agent, map_leaves(lambda x: x.cpu() if isinstance(x, Tensor) else x, attributes))
 
     def _refuse_if_recurrent(self, method: str) -> None:
         if self.memory_size:
@@ -280,10 +273,6 @@ class _Acted(NamedTuple):
     contents: list[bytes]  # an env may write its next observation into the same array
     memory: Tensor  # from before it
     asked: set[str]
-
-
-def _is_equal(own: Tensor | None, theirs: Tensor) -> bool:
-    return own is not None and torch.equal(own, theirs.cpu())
 
 
 def saved_statistics(checkpoint: dict[str, Any]) -> Statistics | None:

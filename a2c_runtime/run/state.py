@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from a2c_runtime.envs.tensors import TensorEnvs
 from a2c_runtime.errors import UserError
@@ -19,11 +20,20 @@ from a2c_runtime.run.schedule import Schedule
 from a2c_runtime.run.setup import Setup
 from a2c_runtime.settings.resolving import plain
 from a2c_runtime.spaces import describe, rebuild
-from a2c_runtime.store.checkpoint import CHECKPOINT, architecture, load_weights
+from a2c_runtime.store.checkpoint import CHECKPOINT, KEPT_AGENT, architecture, load_weights
 
 
 class BadWeights(UserError):
     """The run must stop without saving."""
+
+
+class _CopiesDetached(TorchFunctionMode):
+    """A layer may hold on to an activation or a computed weight, which deepcopy refuses."""
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if function is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return function(*args, **kwargs or {})
 
 
 @dataclass
@@ -46,10 +56,12 @@ class State:
     def policy(self) -> Policy:
         """The agent as it is now, on the CPU. The same Policy is brought up to date for as long as it fits."""
         if self._policy is None or architecture(self._policy.agent) != architecture(self.agent):
-            self._policy = Policy(copy.deepcopy(self.agent).cpu(), self.setup.args, self.setup.env_source is not None)
+            with _CopiesDetached():
+                agent = copy.deepcopy(self.agent).cpu()
+            self._policy = Policy(agent, self.setup.args, self.setup.env_source is not None)
         self._policy.was_masked = self.envs.seen.was_masked
         self._policy.observation_statistics = self.read_statistics()
-        self._policy.follow(self.agent)
+        self._policy.follow(self.agent, self.kept.attributes(KEPT_AGENT))
         return self._policy
 
     def read_statistics(self) -> Statistics | None:

@@ -12,6 +12,7 @@ from torch import nn
 from a2c_runtime.base.files import write_atomically
 from a2c_runtime.errors import UserError
 from a2c_runtime.store import format_1
+from a2c_runtime.store.states import set_attributes
 
 FORMAT = 2
 CHECKPOINT, BEST = "checkpoint.pt", "best.pt"
@@ -68,7 +69,8 @@ def load_weights(agent: nn.Module, checkpoint: dict[str, Any]) -> None:
 
 
 def load_attributes(agent: nn.Module, checkpoint: dict[str, Any]) -> None:
-    """The numbers and tensors of its layers that state_dict leaves out, as training left them."""
-    for key, value in checkpoint["kept"].get(KEPT_AGENT, {}).get("attributes", {}).items():
-        path, _, name = key.rpartition(".")
-        setattr(agent.get_submodule(path), name, value)
+    """What state_dict leaves out of its layers, as training left it."""
+    try:
+        set_attributes(agent, checkpoint["kept"].get(KEPT_AGENT, {}).get("attributes", {}))
+    except ValueError as error:
+        raise UserError(f"an attribute of the checkpoint's network does not fit this one: {error}") from error
