@@ -104,3 +104,8 @@ def test_a_run_resumes_with_the_same_data_only_even_if_the_env_changes_it():
     with pytest.raises(UserError, match="--env-kwargs is"):
         run(3, resume=folder, total_timesteps=256)
     assert run(2, resume=folder, total_timesteps=256).summary["steps"] >= 256
+
+
+def test_a_later_wrapper_may_have_keyword_arguments():
+    words = "m:A", "m:B(-1, high=1)", "m:C(size=2)"
+    assert read_flags(a2c_vec.Args, ["--wrappers", *words, "seed=3"]) == {"wrappers": words, "seed": 3}

@@ -29,7 +29,7 @@ def grouped(argv: Sequence[str], kinds: dict[str, Any]) -> list[tuple[str, list[
             is_open = takes_pairs
         elif word.startswith("{") or (word.endswith(".json") and not equals):
             groups.append(("", [word]))
-        elif equals and name:
+        elif equals and re.fullmatch(r"[\w.-]+", name):  # or it is inside a call, as in a wrapper's
             groups.append((name, [value]))
         elif groups and groups[-1][0]:
             groups[-1][1].append(word)
