@@ -27,7 +27,8 @@ def pairs(agent, policy):
 
 
 def as_steps(obs, actions, valid):
-    return a2c_vec.Step(Stored((obs,)), actions, None, None, None, valid, None, None)
+    blank = a2c_vec.Step._make([None] * len(a2c_vec.Step._fields))
+    return blank._replace(obs=Stored((obs,)), action=actions, valid=valid)
 
 
 def learn(agent, args, optimizer, runner):
