@@ -99,7 +99,7 @@ def random_batch(rows, valid=None):
 
 @torch.no_grad()
 def assess(agent, steps):
-    policy, values = agent(steps.obs)
+    policy, values, _ = agent(steps.obs)
     return values, policy.log_prob(steps.action)
 
 
