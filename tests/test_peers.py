@@ -132,7 +132,8 @@ def test_value_clipping_stops_the_critic_at_the_clip():
     agent, batch = cartpole_agent(args), random_batch(2)
     values, log_probs = assess(agent, batch[0])
     targets = batch[1]._replace(values=values - torch.tensor([0.1, 0.5]), returns=values + 1, log_probs=log_probs)
-    assert a2c_vec.loss(agent, args, batch[0], targets)[1]["value_loss"].tolist() == pytest.approx([1, 1.3**2])
+    _, terms = a2c_vec.loss(agent, args, batch[0], targets, torch.zeros(()))
+    assert terms["value_loss"].tolist() == pytest.approx([1, 1.3**2])
 
 
 @pytest.mark.parametrize("runner", ["eager", "onnx"])
