@@ -11,11 +11,12 @@ MEMORIES = "gru", "lstm"
 RECURRENT_PPO = "RecurrentPPO"
 
 # The RL Baselines3 Zoo's benchmark.md: (score, steps) of one tuned run of recurrent PPO.
-PUBLISHED = {
-    "CartPoleNoVel-v1": (500, 100_000),
-    "PendulumNoVel-v1": (-218, 100_000),
-    "MountainCarContinuousNoVel-v0": (91, 300_000),
-}
+GOALS = [
+    ("CartPoleNoVel-v1", 500, 100_000),
+    ("PendulumNoVel-v1", -218, 100_000),
+    ("MountainCarContinuousNoVel-v0", 91, 300_000),
+    ("PendulumNoVel-v1", -218, 250_000),  # our preset's length, not the Zoo's
+]
 POPGYM = "RepeatFirstEasy", "CountRecallEasy", "MultiarmedBanditEasy"
 UNTUNED_STEPS = 150_000
 
@@ -38,7 +39,7 @@ def memory(quick: bool) -> RoundSuite:
 def recall(quick: bool) -> SeedSuite:
     """Recurrent PPO's scores: presets with velocities hidden, and the defaults on a delayed cue and on POPGym."""
     cells, notes = {}, {}
-    for env_id, (score, steps) in PUBLISHED.items():
+    for env_id, score, steps in GOALS:
         kwargs = {"env_id": env_id, "algo": "ppo", "budget": QUICK_STEPS if quick else steps}
         cell = f"{env_id} within {steps // 1000}k"
         cells[cell], notes[cell] = [Contender(OURS, "ours:preset_score", kwargs)], {"to reach": f"{score} (published)"}

@@ -111,13 +111,13 @@ class _Unrolled:
 
     def _from_python(self, carry: Any, given: Sequence[Tensor], results: Results, table: np.ndarray) -> tuple[Any, Any]:
         replay, runner, until = self.replay, self.runner, self.scan.until
-        rows = table[:, runner.given]
-        for t in range(len(table)):
+        rows, changed, give, attempt = table[:, runner.given], replay.changed, runner.give, runner.attempt
+        for t, row in enumerate(rows):
             # An env's own Python may have changed something that the step function reads.
-            if t and (replay.changed() or (until and until()) or (replay.variables and self._has_other(carry, given))):
+            if t and (changed() or (until and until()) or (replay.variables and self._has_other(carry, given))):
                 return self._go_on(t, carry, results, False)
-            runner.give(rows[t], self._tensors(t, given, results) if runner.torch_calls else ())
-            if not runner.attempt():
+            give(row, self._tensors(t, given, results) if runner.torch_calls else ())
+            if not attempt():
                 return self._go_on(t, carry, results, True)
         runner.give(rows[0], [None] * rows.shape[1] if runner.torch_calls else ())
         return self._pack(results.tensors)
