@@ -146,6 +146,13 @@ def test_the_critic_steps_to_the_edge_of_its_trust_region(script):
     assert np.median(metric(narrow, "losses/value_kl")) == pytest.approx(0.001, rel=0.3)
 
 
+def test_a_metric_that_is_only_rounding_does_not_send_a_checked_distribution_to_eager():
+    """PPO's first KL is that, and Categorical checks that the actions, which are floats, are whole."""
+    script = timed.imported(timed.edited_source("Categorical.log_prob"))
+    args = script.Args(algo="ppo", preset=False, total_timesteps=1, eval_episodes=0, quiet=True)
+    assert script.train(args).summary["eager_functions"] == []
+
+
 @pytest.mark.parametrize("name", timed.EDITS)
 def test_the_edits_that_are_timed_still_apply(name):
     assert timed.edited_source(name) != timed.SCRIPT.read_text(encoding="utf-8")

@@ -29,17 +29,19 @@ def agree(
             change
         ) + rounding * _largest(theirs):
             doubtful[n] = error
-    generator = torch.Generator().manual_seed(0)
+    generator, spares_whole = torch.Generator().manual_seed(0), False
     for _ in range(MOST_NUDGES):
         if not doubtful:
             break
-        with _nudged(inputs, generator):
+        with _nudged(inputs, generator, spares_whole):
             starts = [tensor.clone() for tensor in written]
             if others := run():
                 moved = _as_changes(others, starts)
                 doubtful = {
                     n: error for n, error in doubtful.items() if error > MARGIN * _distance(moved[n], changes[n])
                 }
+            else:  # a check failed, such as that a discrete action is a whole number
+                spares_whole = True
     return not doubtful
 
 
@@ -49,11 +51,12 @@ def _as_changes(outputs: Sequence[Tensor], starts: Sequence[Tensor]) -> list[Ten
 
 
 @contextmanager
-def _nudged(tensors: Sequence[Tensor], generator: torch.Generator) -> Iterator[None]:
+def _nudged(tensors: Sequence[Tensor], generator: torch.Generator, spares_whole: bool) -> Iterator[None]:
     saved = [(x, x.clone()) for x in tensors if x.is_floating_point() and 0 not in x.stride()]
     try:
         for tensor, old in saved:
-            tensor.copy_(old * (1 + NUDGE * torch.randn(old.shape, generator=generator, device="cpu")).to(old))
+            moved = old * (1 + NUDGE * torch.randn(old.shape, generator=generator, device="cpu")).to(old)
+            tensor.copy_(moved.where(old != old.round(), old) if spares_whole else moved)
         yield
     finally:
         for tensor, old in saved:
