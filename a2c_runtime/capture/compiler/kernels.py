@@ -39,7 +39,6 @@ from a2c_runtime.capture.program import Program, Value, needed
 
 STRANDS = 16  # the most threads that can help; each strand combines its own tiles' parts
 WORTH_THREADS = 100_000  # multiplications in a stage
-WORTH_LEAVING_A_LOOP = 20_000_000  # the same, where all that it reads or writes must cross to a loop's one thread
 
 
 def make_plan(program: Program, arguments: int, aliases: Sequence[Sequence[int]], width: int) -> Plan:
@@ -223,8 +222,9 @@ class _Planner:
         size = self.sizes[stage.kind]
         full, rest = self._kernel(stage, size), stage.kind % size
         kernels = full, self._kernel(stage, rest) if rest else full
-        least = WORTH_LEAVING_A_LOOP if any(loop.strands == 1 for loop in self.loops) else WORTH_THREADS
-        return Loops(kernels, stage.kind, size, self.strands(stage.kind), sum(map(work, stage.members)) >= least)
+        return Loops(
+            kernels, stage.kind, size, self.strands(stage.kind), sum(map(work, stage.members)) >= WORTH_THREADS
+        )
 
     def _kernel(self, stage: Stage, size: int) -> str:
         code, name = Code(self.width), f"kernel{len(self.code)}"
