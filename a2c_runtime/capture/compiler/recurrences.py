@@ -1,9 +1,10 @@
 """Prove that a loop over time, recorded on all its steps' rows at once, can be run a tile of one step at a time."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from a2c_runtime.capture.compiler.graph import Primitive
+from a2c_runtime.capture.compiler.graph import VIEWS, Primitive
 from a2c_runtime.capture.compiler.tiles import Rows, Tiled, follow_rows
 from a2c_runtime.capture.program import NotCapturable, needed
 
@@ -45,7 +46,21 @@ def cycle(loop: Recurrence, primitives: Sequence[Primitive], tiles: dict[Primiti
         members, tiles, [loop.store], loop.rows
     ):
         raise NotCapturable("the step that it unrolls mixes rows, or has an operation that is not compiled")
-    return list(dict.fromkeys([loop.carried, *members, loop.store]))
+    return _with_own_formulas(list(dict.fromkeys([loop.carried, *members, loop.store])), primitives, tiles)
+
+
+def _with_own_formulas(
+    members: list[Primitive], primitives: Sequence[Primitive], tiles: dict[Primitive, Tiled]
+) -> list[Primitive]:
+    """Element-wise work that only the cycle reads costs less inside it than it would to hand over."""
+    inside = dict.fromkeys(members)
+    wanted: defaultdict[Primitive, set[Rows | None]] = defaultdict(set)
+    for x in reversed(primitives):
+        if (x.kind == "map" or x.kind in VIEWS) and x in tiles and tiles[x].rows and wanted[x] == {tiles[x].rows}:
+            inside[x] = None
+        for n, operand in enumerate(x.operands):
+            wanted[operand].add(tiles[x].needs[n] if x in inside and x.kind != "carried" else None)
+    return list(inside)
 
 
 def _between(
