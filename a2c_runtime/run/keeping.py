@@ -14,7 +14,7 @@ from a2c_runtime.base.trees import leaves
 from a2c_runtime.capture.take import Write
 from a2c_runtime.errors import UserError
 from a2c_runtime.settings.schema import RunArgs
-from a2c_runtime.store.states import PLAIN, are_same, parameters_of, parts_of, set_attributes, state_of, with_state
+from a2c_runtime.store.states import PLAIN, are_same, members_of, parameters_of, set_attributes, state_of, with_state
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
@@ -34,7 +34,8 @@ class Kept:
         if is_new:
             loose = _loose_state(thing) if isinstance(thing, nn.Module) else {}
             self._unchanged[name] = {key: state_of(x, name) for key, x in loose.items() if not isinstance(x, Tensor)}
-            self._state(name, thing)  # so that what cannot be saved is refused now
+            if not isinstance(thing, nn.Module):
+                state_of(thing, name)  # so that what cannot be saved is refused now
             if self._saved is not None and name in self._saved:
                 self._things[name] = self._restored(name, thing, self._saved.pop(name))
             elif self._saved is not None and not _is_among(thing, self.saved_apart):
@@ -125,7 +126,7 @@ def _is_data(thing: Any, depth: int = 0) -> bool:
         return thing.dtype.kind in "biufc"
     if isinstance(thing, (Tensor, torch.Generator, np.random.Generator, *PLAIN)):
         return True
-    parts = parts_of(thing)
+    parts = members_of(thing)
     return parts is not None and all(isinstance(k, int | str) and _is_data(x, depth + 1) for k, x in parts.items())
 
 
@@ -149,5 +150,5 @@ def _tensors(thing: Any, seen: set[int]) -> Iterator[Tensor]:
     elif hasattr(thing, "state_dict"):
         yield from (x for x in leaves(thing.state_dict()) if isinstance(x, Tensor))
     else:
-        for part in (parts_of(thing) or {}).values():
+        for part in (members_of(thing) or {}).values():
             yield from _tensors(part, seen)

@@ -16,7 +16,7 @@ PLAIN = bool, int, float, str, type(None)
 _CLASS = "__class__"  # says what a state was of, for a thing that a resumed script has not made yet
 
 
-def parts_of(thing: Any) -> dict[Any, Any] | None:
+def members_of(thing: Any) -> dict[Any, Any] | None:
     if isinstance(thing, list | tuple | deque):
         return dict(enumerate(thing))
     if isinstance(thing, dict):
@@ -49,7 +49,7 @@ def _contents(thing: Any, name: str) -> Any:
         return state_of(thing.bit_generator.state, name)
     if hasattr(thing, "state_dict"):
         return state_of([thing.state_dict(), parameters_of(thing)], name)
-    if (parts := parts_of(thing)) is None or not all(isinstance(key, int | str) for key in parts):
+    if (parts := members_of(thing)) is None or not all(isinstance(key, int | str) for key in parts):
         raise UserError(
             f"cannot keep {name}, which holds a {type(thing).__name__}: keep its contents, or an object with "
             "state_dict and load_state_dict"
@@ -74,7 +74,7 @@ def with_state(thing: Any, state: Any) -> Any:
     elif hasattr(thing, "load_state_dict"):
         thing.load_state_dict(_rebuilt(None, state[0]))
         with_state(parameters_of(thing), state[1])
-    elif (parts := parts_of(thing)) is None or (saved := parts_of(state)) is None:
+    elif (parts := members_of(thing)) is None or (saved := members_of(state)) is None:
         return _rebuilt(kind, state)
     else:
         restored = {key: with_state(parts.get(key), part) for key, part in saved.items()}
