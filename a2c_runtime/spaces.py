@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
 from a2c_runtime.base.masks import mask_size
 from a2c_runtime.errors import UserError
+
+if TYPE_CHECKING:  # the workers of a pool use this module, and do without torch
+    import torch
 
 Path = tuple[str | int, ...]
 SIMPLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -92,7 +94,9 @@ def storage_dtype(space: Any) -> np.dtype:
     return np.dtype(np.uint8 if isinstance(space, spaces.Box) and space.dtype == np.uint8 else np.int64)
 
 
-def torch_dtype(dtype: Any) -> torch.dtype:
+def torch_dtype(dtype: Any) -> "torch.dtype":
+    import torch
+
     return torch.from_numpy(np.empty(0, dtype)).dtype
 
 
@@ -105,6 +109,8 @@ def describe(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.MultiBinary):
         return {"kind": "MultiBinary", "shape": [int(size) for size in space.shape]}
     if isinstance(space, spaces.Box):
+        import torch
+
         return {"kind": "Box", "low": torch.tensor(space.low.copy()), "high": torch.tensor(space.high.copy())}
     kind, count = ("Discrete", space.n) if isinstance(space, spaces.Discrete) else ("MultiDiscrete", space.nvec)
     return {"kind": kind, "count": count.tolist(), "start": space.start.tolist(), "dtype": str(space.dtype)}

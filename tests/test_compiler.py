@@ -8,8 +8,9 @@ from compiling import Compiled, compiled
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from a2c_runtime.base import machine_code
 from a2c_runtime.capture import cpu_runner
-from a2c_runtime.capture.calls import machine_code
+from a2c_runtime.capture.calls import objects
 
 
 @contextmanager
@@ -145,5 +146,5 @@ def test_casts():
 
 def test_runs_that_differ_in_a_coefficient_share_machine_code(monkeypatch):
     compiled(lambda x: 0.3 * x.tanh(), torch.ones(5))
-    monkeypatch.setattr(machine_code, "_object_file", None)
+    monkeypatch.setattr(objects, "_object_file", None)
     torch.testing.assert_close(*compiled(lambda x: 0.7 * x.tanh(), torch.ones(5)))

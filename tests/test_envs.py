@@ -1,7 +1,9 @@
 import dataclasses
+import itertools
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -13,9 +15,11 @@ from numpy.testing import assert_array_equal, assert_equal
 from untidy_envs import Fixed, Walk, env_id, rollout
 
 from a2c_runtime.agent.actions import Actions
+from a2c_runtime.base import machine
 from a2c_runtime.base.masks import mask_size
 from a2c_runtime.envs import EnvConfig, atari, make_env, make_envs
 from a2c_runtime.envs import choose as backends
+from a2c_runtime.envs.python import probe
 from a2c_runtime.errors import UserError
 
 BOX = spaces.Box(-9, 9, (2,), np.float32)
@@ -24,6 +28,7 @@ BOX = spaces.Box(-9, 9, (2,), np.float32)
 @pytest.fixture(autouse=True)
 def two_cores(monkeypatch):
     monkeypatch.setattr(backends, "cores", lambda: 2)
+    monkeypatch.setattr(backends.Load, "free_cores", lambda self: 2)
 
 
 def fixed(*args, config=None, **kwargs):
@@ -203,13 +208,47 @@ def test_auto_takes_a_pool_for_a_slow_env_without_changing_its_run():
     assert_equal(rollout(envs.vector_env), rollout(make_envs(config, 4, "sync").vector_env))
 
 
+@pytest.mark.parametrize(
+    ("computing", "waiting", "is_global", "threads", "free_cores", "processes"),
+    [
+        (5e-6, 0, False, 0, 2, 1),
+        (100e-6, 0, False, 0, 2, 2),
+        (100e-6, 0, False, 0, 1, 1),
+        (100e-6, 0, True, 0, 2, 1),
+        (10e-6, 5e-3, False, 0, 1, 16),
+        (10e-6, 5e-3, False, 3, 2, 3),
+        (10e-6, 5e-3, True, 0, 2, 16),
+        (1e-3, 1e-3, False, 0, 2, 8),
+    ],
+)
+def test_auto_takes_a_process_for_each_free_core_and_more_for_waits(
+    computing, waiting, is_global, threads, free_cores, processes, monkeypatch
+):
+    monkeypatch.setattr(backends, "memory_bytes", lambda: 2**34)
+    findings = probe.Findings("", computing, waiting, is_global)
+    assert backends._worthwhile_processes(findings, 16, threads, free_cores) == processes
+
+
+def test_auto_leaves_cores_that_other_programs_hold(monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(backends, "cores", lambda: 2)
+    monkeypatch.setattr(machine, "_allowed", lambda: {0, 2})
+    monkeypatch.setattr(probe, "try_out", lambda recipe, timing=False: probe.Findings("", 1e-3, 0, False))
+    clock = SimpleNamespace(perf_counter=itertools.count().__next__, process_time=lambda: 0, sleep=lambda _: None)
+    monkeypatch.setattr(machine, "time", clock)
+    for held, backend in (0, "sync"), (1, "pool"):  # core 1 is not one of ours
+        readings = ([SimpleNamespace(user=at * (n == held), system=0) for n in range(3)] for at in (0, 2))
+        monkeypatch.setattr("psutil.cpu_times", lambda percpu, readings=readings: next(readings))
+        assert chosen(EnvConfig(env_id("Walk"))) == backend
+
+
 def test_auto_keeps_an_env_that_shares_state_in_this_process(monkeypatch):
     slow = {"delay": 0.001}
     assert chosen(EnvConfig(env_id("Walk"), slow), in_process=True) == "sync"
     assert chosen(EnvConfig("mine", slow, factory=Walk)) == "sync"
     assert chosen(EnvConfig(env_id("Counted"), slow)) == "sync"
     np.random.seed(0)
-    assert chosen(EnvConfig(env_id("GlobalNoise"), slow)) == "sync"
+    assert chosen(EnvConfig(env_id("GlobalNoise"), slow), threads=2) == "sync"
     assert np.random.random() == np.random.RandomState(0).random()
     monkeypatch.setattr(untidy_envs, "SET_BY_THE_SCRIPT", 1, raising=False)
     assert chosen(EnvConfig(env_id("Walk"), slow)) == "sync"

@@ -7,7 +7,8 @@ from functools import cache, partial
 import pytest
 import torch
 
-from a2c_runtime.capture.calls import machine_code
+from a2c_runtime.base import machine_code
+from a2c_runtime.capture.calls import objects
 from a2c_runtime.capture.compiler.code import Code, Vector
 from a2c_runtime.capture.compiler.functions import FLOAT32_ONLY, FUNCTIONS
 
@@ -29,7 +30,7 @@ def kernel(name, arity, dtype, lanes):
         *["latch:", "%next = add i64 %index, 1", "%again = icmp slt i64 %next, %count"],
         *["br i1 %again, label %body, label %end", "end:", "ret void", "}"],
     ]
-    return machine_code.loaded(machine_code._object_file("\n".join(lines)))
+    return machine_code.loaded(objects._object_file("\n".join(lines)))
 
 
 def compiled(name, *tensors, lanes=16):

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from a2c_runtime.base.machine_code import Call, Scratch, host, lanes, loaded
 from a2c_runtime.capture.calls import joining
 from a2c_runtime.capture.calls.cache import cached
 from a2c_runtime.capture.calls.helpers import Helpers
-from a2c_runtime.capture.calls.machine_code import Call, Scratch, host, lanes, loaded
 from a2c_runtime.capture.compiler.plan import CONSTANTS, FAULT, FIRST_ARGUMENT, KEYS, EffectCall, Loops, Plan, TorchCall
 from a2c_runtime.capture.effects import Effect, current
 from a2c_runtime.capture.program import Program, decisions, overlapping
@@ -39,18 +39,18 @@ class CpuRunner:
         self.effects_done: list[list[Tensor]] = []  # by a run that was abandoned
         self._done: list[list[Tensor]] = []
 
-        self._tensors: list[Any] = [None] * plan.slots
-        self._tensors[CONSTANTS] = torch.frombuffer(bytearray(plan.constants or bytes(8)), dtype=torch.uint8)
-        self._tensors[FAULT], self._tensors[KEYS] = torch.frombuffer(self.fault, dtype=torch.bool), self.keys
+        self.tensors: list[Any] = [None] * plan.slots
+        self.tensors[CONSTANTS] = torch.frombuffer(bytearray(plan.constants or bytes(8)), dtype=torch.uint8)
+        self.tensors[FAULT], self.tensors[KEYS] = torch.frombuffer(self.fault, dtype=torch.bool), self.keys
         self.given = slice(FIRST_ARGUMENT, FIRST_ARGUMENT + len(arguments) + len(program.results))
-        self._tensors[self.given.stop : self.given.stop + len(program.outside)] = program.outside
+        self.tensors[self.given.stop : self.given.stop + len(program.outside)] = program.outside
         for slot, size in plan.buffers.items():
-            self._tensors[slot] = torch.empty(size + -size % 8, dtype=torch.uint8, device="cpu")
+            self.tensors[slot] = torch.empty(size + -size % 8, dtype=torch.uint8, device="cpu")
         self.effects = [program.nodes[step.node].op for step in plan.steps if isinstance(step, EffectCall)]
         for step, effect in zip((s for s in plan.steps if isinstance(s, EffectCall)), self.effects, strict=True):
             for slot, tensor in zip(step.slots, [*effect.inputs, *effect.outputs], strict=True):
-                self._tensors[slot] = tensor
-        self.slots = (ctypes.c_int64 * plan.slots)(*(0 if x is None else x.data_ptr() for x in self._tensors))
+                self.tensors[slot] = tensor
+        self.slots = (ctypes.c_int64 * plan.slots)(*(0 if x is None else x.data_ptr() for x in self.tensors))
         self._set_given = self.setter(self.slots, self.given.stop - FIRST_ARGUMENT)
         self._given_slots = np.ctypeslib.as_array(self.slots)[self.given]
         self.torch_calls = [program.nodes[step.node] for step in plan.steps if isinstance(step, TorchCall)]
@@ -64,11 +64,11 @@ class CpuRunner:
         self._set_given(*addresses, *result_addresses)
         if not self.torch_calls:
             return self.attempt()
-        self._tensors[self.given] = (*arguments, *results)
+        self.tensors[self.given] = (*arguments, *results)
         try:
             return self.attempt()
         finally:
-            self._tensors[self.given] = [None] * (len(arguments) + len(results))
+            self.tensors[self.given] = [None] * (len(arguments) + len(results))
 
     def takes(self, arguments: Sequence[Tensor]) -> bool:
         """Whether what is written shares memory with no more than it did in the recording."""
@@ -85,7 +85,7 @@ class CpuRunner:
         if addresses is not None:
             self._given_slots[:] = addresses
         if tensors:
-            self._tensors[self.given] = tensors
+            self.tensors[self.given] = tensors
 
     def attempt(self) -> bool:
         states = self.generators and [generator.get_state() for generator in self.generators]
@@ -153,7 +153,7 @@ class CpuRunner:
         self._done.append(effect.outputs)
 
     def _torch_call(self, step: TorchCall) -> Callable[[], None]:
-        node, tensors, slots, fault = self.program.nodes[step.node], self._tensors, self.slots, self.fault
+        node, tensors, slots, fault = self.program.nodes[step.node], self.tensors, self.slots, self.fault
         readers = [self._reader(*operand) for operand in step.operands]
         is_effect = isinstance(node.op, Effect)
 
@@ -183,7 +183,7 @@ class CpuRunner:
         return call
 
     def _reader(self, slot: int, dtype: str, view: Any) -> Callable[[], Tensor]:
-        tensors = self._tensors
+        tensors = self.tensors
         if view is None:
             return lambda: tensors[slot]
 

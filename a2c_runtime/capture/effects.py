@@ -59,6 +59,7 @@ class FixedEffect(Effect):
         super().__init__(name, self._with_copies)
         self.inputs, self.outputs, self.run = inputs, outputs, run
         self.native: Any = None  # a NativeEffect, if machine code can do the same
+        self.scout: Any = None  # an ahead.Scout, if other processes can take the steps before the scan gets to them
 
     def _with_copies(self, *tensors: Tensor) -> list[Tensor]:
         for target, tensor in zip(self.inputs, tensors, strict=True):

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from a2c_runtime.base.machine_code import Call
 from a2c_runtime.capture.calls import joining
-from a2c_runtime.capture.calls.machine_code import Call
 from a2c_runtime.capture.compiler.plan import FIRST_ARGUMENT, KEYS, Loops
 from a2c_runtime.capture.cpu_runner import CpuRunner
 

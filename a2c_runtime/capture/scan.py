@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from a2c_runtime.base.trees import leaves, map_leaves, with_leaves
+from a2c_runtime.capture.ahead import portable, scout_for
 from a2c_runtime.capture.compiler.plan import FIRST_ARGUMENT
 from a2c_runtime.capture.linking import Link, can_link
 from a2c_runtime.capture.replay import Replay
@@ -80,6 +81,7 @@ class _Unrolled:
         ]
         self._pack = packer(map_leaves(lambda _: torch.empty(0), replay.form), {})
         self._links = scan.until is None and can_link(self.runner)
+        self._scout = scout_for(self.runner) if scan.until is None else None
 
     def __call__(self, carry: Any) -> tuple[Any, Any]:
         replay = self.replay
@@ -92,6 +94,8 @@ class _Unrolled:
             if link(given):
                 return self._pack(results.tensors)
             return self.scan.step_by_step(carry, [])  # the same steps will fail there too, where the cause is known
+        if self._scout:
+            self._scout.run_ahead(self.runner.effects, portable(self.runner, given, self.carried, self.scan.length))
         table[0, FIRST_ARGUMENT : FIRST_ARGUMENT + len(given)] = addresses = [tensor.data_ptr() for tensor in given]
         if replay.variables:
             table[:, FIRST_ARGUMENT + self.carried : FIRST_ARGUMENT + len(given)] = addresses[self.carried :]

@@ -3,7 +3,7 @@
 import contextlib
 import math
 
-from a2c_runtime.base.machine import cores, memory_bytes
+from a2c_runtime.base.machine import Load, cores, memory_bytes
 from a2c_runtime.base.masks import MASK_METHOD_NAME
 from a2c_runtime.envs import foreign
 from a2c_runtime.envs.config import EnvConfig, Envs
@@ -22,6 +22,8 @@ NATIVE_OPTIONS = {"--env-kwargs", "--log-info", "--max-episode-steps"}  # for an
 # What a pool must save on each step of the batch to be worth its start-up, and each worker's messages.
 POOL_SECONDS, WORKER_SECONDS = 70e-6, 10e-6
 WORKER_BYTES = 25 * 2**20  # the least that a process with NumPy and Gymnasium takes
+ROOMY_WORKER_BYTES, MOST_WORKERS = 200 * 2**20, 256  # for a pool that has more processes than cores
+LONG_WAIT = 500e-6  # seconds a step
 
 
 def make_envs(
@@ -36,7 +38,8 @@ def make_envs(
     """`num_envs` envs on the backend that `vector` names.
 
     Pass `in_process=True` when user code runs between steps (a callback), and so may change state that the envs
-    read: `auto` then never moves them to other processes. `threads` is the most cores to use, or 0 for all.
+    read: `auto` then never moves them to other processes. `threads` is the most cores to use, or 0 for all; a pool
+    may have that many processes even if there are fewer cores.
     """
     if vector not in BACKENDS:
         raise UserError(f"--vector must be one of {', '.join(BACKENDS)}, not {vector!r}")
@@ -46,39 +49,39 @@ def make_envs(
         if vector != "auto":
             raise UserError(f"a Godot game steps its own agents, so --vector {vector} does not apply: leave it out")
         return Envs(make_godot_envs(config, num_envs, seed), "godot")
-    recipe, threads = Recipe(config), min(threads or cores(), cores(), num_envs)
+    recipe = Recipe(config)
     if vector == "auto":
         return _auto(recipe, num_envs, seed, threads, in_process)
     if vector == "native":
         return _native(recipe, num_envs, str(device))
     if vector in ("entry-point", "envpool"):
         return _foreign(recipe, num_envs, vector, seed, threads)
-    return _python(recipe, num_envs, vector, seed, threads)
+    return _python(recipe, num_envs, vector, seed, min(threads or cores(), num_envs))
 
 
 def _auto(recipe: Recipe, num_envs: int, seed: int, threads: int, in_process: bool) -> Envs:
     spec, changes = recipe.spec, _changes(recipe)
     if spec is None:
-        return _python(recipe, num_envs, "sync", seed, threads)  # a factory may close over anything in this process
+        return _python(recipe, num_envs, "sync", seed)  # a factory may close over anything in this process
     is_stock = spec.max_episode_steps == classic.STOCK_TIME_LIMITS.get(spec.id, -1)
     if changes <= NATIVE_OPTIONS if _is_written_natively(recipe) else not changes and is_stock and _physics(recipe):
         return _native(recipe, num_envs, "cpu")
     if recipe.is_atari and spec.vector_entry_point and changes <= {"--frame-stack"}:
         return _foreign(recipe, num_envs, "entry-point", seed, threads)
     pool = None if in_process else _pool_if_better(recipe, num_envs, seed, threads)
-    return pool or _python(recipe, num_envs, "sync", seed, threads)
+    return pool or _python(recipe, num_envs, "sync", seed)
 
 
-def _pool_if_better(recipe: Recipe, num_envs: int, seed: int, processes: int) -> Envs | None:
+def _pool_if_better(recipe: Recipe, num_envs: int, seed: int, threads: int) -> Envs | None:
     """A pool, if it is faster than `sync` and the env behaves in each of its processes as it does in this one."""
     # An env that the running program defines or registers may share variables with that program.
-    if processes == 1 or not recipe.is_importable():
+    if 1 in (threads, num_envs) or not recipe.is_importable():
         return None
     with contextlib.ExitStack() as cleanup, contextlib.suppress(Exception):  # sync reports an error, if it is real
-        first, here = probe.try_out(recipe), probe.try_out(recipe)
-        saving = here.step_seconds * (num_envs - math.ceil(num_envs / processes))
-        shares_state = here.uses_global_generator or here.digest != first.digest
-        if shares_state or saving < POOL_SECONDS + WORKER_SECONDS * processes:
+        load, first, here = Load(), probe.try_out(recipe), probe.try_out(recipe, timing=True)
+        if here.digest != first.digest or _worthwhile_processes(here, num_envs, threads, cores()) == 1:
+            return None
+        if (processes := _worthwhile_processes(here, num_envs, threads, min(cores(), load.free_cores()))) == 1:
             return None
         envs = _python(recipe, num_envs, "pool", seed, processes)
         cleanup.callback(envs.vector_env.close)
@@ -89,17 +92,35 @@ def _pool_if_better(recipe: Recipe, num_envs: int, seed: int, processes: int) ->
     return None
 
 
-def _python(recipe: Recipe, num_envs: int, backend: str, seed: int, threads: int) -> Envs:
+def _worthwhile_processes(env: probe.Findings, num_envs: int, threads: int, free_cores: int) -> int:
+    """One a core, and more for envs that leave their core idle."""
+    if env.uses_global_generator:  # its results depend on the count, which only a long wait may change
+        return num_envs if env.waiting > max(LONG_WAIT, env.computing) and not threads else 1
+    seconds, busy = env.computing + env.waiting, env.computing + WORKER_SECONDS
+    processes = free_cores
+    if env.waiting > max(POOL_SECONDS, busy / 2):  # twice what would fill the cores, since waits are uneven
+        processes = max(
+            processes, min(2 * math.ceil(free_cores * seconds / busy), memory_bytes() // ROOMY_WORKER_BYTES)
+        )
+    processes = min(processes, threads or MOST_WORKERS, num_envs)
+    saving = seconds * (num_envs - math.ceil(num_envs / processes))
+    return processes if saving >= POOL_SECONDS + WORKER_SECONDS * processes else 1
+
+
+def _python(recipe: Recipe, num_envs: int, backend: str, seed: int, processes: int = 1) -> Envs:
     """The backends that run the env's own Python code, and give the same results as each other."""
     first = recipe.build(0)
     facts = backend, time_limit(first), recipe.is_atari, MASK_METHOD_NAME if asks_for_masks(first) else None
+    if backend == "async" and num_envs * WORKER_BYTES > memory_bytes():
+        first.close()
+        raise UserError(f"memory cannot hold a process for each of {num_envs:,} envs: use --vector pool")
+    if backend == "pool" and processes > cores() and processes * WORKER_BYTES > memory_bytes():
+        first.close()
+        raise UserError(f"memory cannot hold {processes:,} processes: lower --threads")
     if backend == "async":
-        if num_envs * WORKER_BYTES > memory_bytes():
-            first.close()
-            raise UserError(f"memory cannot hold a process for each of {num_envs:,} envs: use --vector pool")
         return Envs(AsyncEnvs(recipe, first, num_envs, seed), *facts)
     if backend == "pool":
-        return Envs(PoolEnvs(recipe, first, num_envs, threads, seed), *facts)
+        return Envs(PoolEnvs(recipe, first, num_envs, processes, seed), *facts)
     envs = [first, *(recipe.build(index) for index in range(1, num_envs))]
     return Envs(SyncEnvs(envs, Buffers(first, num_envs, recipe.config.log_info)), *facts)
 
@@ -143,6 +164,7 @@ def _foreign(recipe: Recipe, num_envs: int, backend: str, seed: int, threads: in
     _refuse(backend, _changes(recipe) - honoured)
     assert recipe.spec is not None
     limit = recipe.config.max_episode_steps or recipe.spec.max_episode_steps
+    threads = min(threads or cores(), cores(), num_envs)
     if backend == "envpool":
         return Envs(foreign.envpool(recipe, num_envs, threads, seed), backend, limit, recipe.is_atari)
     envs = foreign.entry_point(recipe, num_envs, threads)

@@ -25,6 +25,7 @@ class Info:
         self._reads: dict[tuple[str, float | None], FixedEffect] = {}
         self._forwarded: set[str] = set()
         self.linked: Any = None  # the envs' LinkedSteps, if machine code can step them
+        self.scout: Any = None  # their PoolScout, if they can run ahead
         self.latest: dict[str, Any] = {}
         self.ended: Any = False
 
@@ -41,6 +42,8 @@ class Info:
                 values = Mirrored((len(self._valid),), torch.float32, *self._place)
             fill = partial(self._fill, key, default, values)
             self._reads[key, default] = FixedEffect(f"info[{key!r}]", [], [values.tensor], fill)
+            if self.scout:
+                self.scout.take_on(self._reads[key, default], (key, default))
             if self.linked:
                 self._reads[key, default].native = self.linked.info_reader(key, values.array)
         return self._reads[key, default]()[0]

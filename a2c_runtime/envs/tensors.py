@@ -17,6 +17,8 @@ from a2c_runtime.envs.buffers import Mirrored, ObservationBuffer, Stored, to_num
 from a2c_runtime.envs.config import Envs
 from a2c_runtime.envs.episodes import Episodes
 from a2c_runtime.envs.info import Info, InfoLog
+from a2c_runtime.envs.python.pool import PoolEnvs
+from a2c_runtime.envs.scout import PoolScout
 from a2c_runtime.errors import UserError
 from a2c_runtime.spaces import parts_of, skeleton, torch_dtype
 
@@ -78,6 +80,10 @@ class TensorEnvs:
         self._skeleton = skeleton(spaces[1])
         self._sent = self._for_env() if device.type == "cpu" and not self._env_device else None
         self.on_step: Callable[[], None] | None = None
+        self.scout, self._steps_ahead = None, 0
+        if isinstance(vector_env, PoolEnvs) and vector_env.can_run_ahead and device.type == "cpu":
+            self.scout = self.info.scout = PoolScout(vector_env, self._note_step_ahead)
+            self.scout.take_on(self._step)
 
     def describe_masks(self) -> list[str]:
         """Where action masks come from, for the start of a run. Nothing, if there is no sign of any yet."""
@@ -141,6 +147,13 @@ class TensorEnvs:
             self._check_finite("reward", [self._reward.host])
             for output in self._uploads:
                 output.upload()
+        if self._steps_ahead:
+            self._steps_ahead -= 1
+        elif self.on_step:
+            self.on_step()
+
+    def _note_step_ahead(self) -> None:
+        self._steps_ahead += 1
         if self.on_step:
             self.on_step()
 

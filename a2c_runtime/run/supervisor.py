@@ -234,6 +234,7 @@ class Supervisor:
             "eval_return_mean": None,
             "stopped_by": self._stop_reason,
             "vector": setup.envs.backend,
+            "rollouts_ahead": self._state.envs.scout.rollouts if self._state.envs.scout else 0,
             "runner": self._capture.runner,
             "eager_functions": self._capture.eager_functions(),
             "functions": self._capture.report(),

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from a2c_runtime.base.machine_code import Call, Scratch, foreign
 from a2c_runtime.capture.calls.joining import address_of, glue, in_turn, listed
-from a2c_runtime.capture.calls.machine_code import Call, Scratch, foreign
 
 WORTH_A_THREAD = 300e-6  # seconds of work; waking a thread and putting it to sleep take a good part of that
 PATIENCE = 2000  # times that an idle helper offers its core to others before it sleeps: under a millisecond

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from a2c_runtime.capture.calls.machine_code import Call, Scratch, loaded, object_file
+from a2c_runtime.base.machine_code import Call, Scratch, loaded
+from a2c_runtime.capture.calls.objects import object_file
 
 
 def in_turn(calls: Sequence[Call]) -> Call:

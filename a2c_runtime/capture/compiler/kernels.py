@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 import torch
 
-from a2c_runtime.capture.calls.machine_code import object_file
+from a2c_runtime.capture.calls.objects import object_file
 from a2c_runtime.capture.compiler.code import Code, element_layout, neutral, offset_in, scratch_strides
 from a2c_runtime.capture.compiler.graph import Graph, Primitive, resized
 from a2c_runtime.capture.compiler.lowering import lower
@@ -29,6 +29,7 @@ from a2c_runtime.capture.compiler.tiles import (
     combination,
     find_tiles,
     in_tile,
+    is_row_wise,
     tile_size,
     with_totals,
     work,
@@ -64,6 +65,9 @@ class _Planner:
         self.given = [x for x in primitives if x.kind == "input" and FIRST_ARGUMENT <= x.setting.slot < first_result]
         self.given += [x for x in primitives if x.kind == "result" and x.operands[0].setting in self.direct]
         self.loops = list(translation.loops.values())
+        self.row_wise = (
+            _feeds_back_row_by_row(primitives, self.given, first_result + arguments) if self.direct else False
+        )
         self.tiles = find_tiles(
             primitives, self.given, {x: loop.rows for loop in self.loops for x in (loop.carried, *loop.inputs)}
         )
@@ -97,7 +101,7 @@ class _Planner:
                 steps.append(self._loops(stage))
         ir = "\n".join([*self.declarations, *self.code])
         code = object_file(ir, lambda: ir) if self.code else b""
-        facts = self.keys, self._keeps_rows_apart(steps), self.scratch_bytes
+        facts = self.keys, self._keeps_rows_apart(steps), self.row_wise, self.scratch_bytes
         return Plan(steps, self.slots, self.buffers, bytes(self.constants), *facts, code)
 
     def _roots(self, translation: Translation, first_result: int, inputs: dict[Value, Location]) -> list[Primitive]:
@@ -234,6 +238,17 @@ class _Planner:
         self.declarations |= code.declarations
         self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
         return name
+
+
+def _feeds_back_row_by_row(primitives: Sequence[Primitive], given: Sequence[Primitive], end: int) -> bool:
+    """Whether what a step hands on, to effects and in the slots before `end`, keeps the effects' rows apart."""
+    outputs = (x for x in primitives if x.kind == "output")
+    handed_on = [x for x in outputs if not isinstance(x.setting, Location) or (x.setting.slot or 0) < end]
+    counts = {x.shape[:1] for x in handed_on if not isinstance(x.setting, Location)}
+    if len(counts) != 1 or not (count := counts.pop()):
+        return False
+    seeds = {x: Rows(count[0], 0) for x in given if x.shape[:1] == count}
+    return is_row_wise(needed(primitives, handed_on, lambda x: () if x in seeds else x.operands), seeds)
 
 
 class _Kernel:

@@ -55,5 +55,8 @@ class Plan(NamedTuple):
     constants: bytes
     keys: int  # random words to draw before the first step
     keeps_rows_apart: bool  # row n of every result and effect depends on row n of the arguments and effects alone
+    feeds_back_row_by_row: (
+        bool  # the same, of the effects and of as many results as there are arguments: a scan's carry
+    )
     scratch_bytes: int
     code: bytes

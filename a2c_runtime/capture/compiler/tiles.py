@@ -177,6 +177,20 @@ def follow_rows(primitives: Sequence[Primitive], seeds: dict[Primitive, Rows]) -
     return tiles
 
 
+def is_row_wise(primitives: Sequence[Primitive], seeds: dict[Primitive, Rows]) -> bool:
+    """Whether row n of every output comes from row n of the seeds, and from no other row of theirs."""
+    tiles, known = follow_rows(primitives, seeds), dict(seeds)
+    for x in (x for x in primitives if x not in seeds and any(y in known for y in x.operands)):
+        if x not in tiles or (rows := tiles[x].rows) is None:
+            return False
+        if any(y in known and known[y] != need for y, need in zip(x.operands, tiles[x].needs, strict=True)):
+            return False
+        if x.kind == "output" and (rows != Rows(x.shape[0], 0)):
+            return False
+        known[x] = rows
+    return True
+
+
 def _pull_in(primitives: Sequence[Primitive], tiles: dict[Primitive, Tiled]) -> None:
     """Tile what only tiles need, though it does not come from the batch: a dropout mask, a mean's gradient."""
     wanted: defaultdict[Primitive, set[Rows | None]] = defaultdict(set)

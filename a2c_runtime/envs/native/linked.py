@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from a2c_runtime.base.machine_code import Call
 from a2c_runtime.capture.calls import joining
-from a2c_runtime.capture.calls.machine_code import Call
 from a2c_runtime.envs.episodes import Episodes
 from a2c_runtime.envs.info import InfoLog
 

@@ -1,4 +1,4 @@
-"""One process a core, each stepping a slice of the envs into shared memory. The trainer's own process is one of them.
+"""Processes that each step a slice of the envs into shared memory. The trainer's own process is one of them.
 
 An ordinary step and its answer are each an empty message on a pipe. The pipe orders the writes to shared memory and
 shows when the other side dies. A shared count of the messages sent lets a reader spin instead of going to sleep.
@@ -11,6 +11,7 @@ import pickle
 import time
 from collections.abc import Callable
 from itertools import pairwise
+from operator import methodcaller
 from typing import Any
 
 import cloudpickle
@@ -18,20 +19,29 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import batch_space, create_empty_array
 
+from a2c_runtime.base.machine import cores
 from a2c_runtime.envs.config import Transitions
 from a2c_runtime.envs.python import workers
 from a2c_runtime.envs.python.sync import Buffers, SyncEnvs, check_same_spaces, copy_into
 from a2c_runtime.envs.single import Recipe
+from a2c_runtime.errors import UserError
+from a2c_runtime.spaces import parts_of
 
 SPIN_SECONDS = 0.002
+MESSAGE_SECONDS = 10e-6  # what a step in lockstep costs the trainer for each worker
+STEPS_AHEAD, CLOSING = 2, 3  # in a channel's counts, after those of each side's messages
+OUT_OF_STEP = (
+    "something that the step function reads changed during a rollout, while the pool's envs were running ahead of it: "
+    "change it between rollouts, or use --vector sync"
+)
 _give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
 class Channel:
     """One end of a pipe. `counts` is shared with the other end, whose `side` is the other of 0 and 1."""
 
-    def __init__(self, pipe: Any, counts: Any, side: int):
-        self.pipe, self.counts, self.side = pipe, counts, side
+    def __init__(self, pipe: Any, counts: Any, side: int, spins: bool):
+        self.pipe, self.counts, self.side, self.spins = pipe, counts, side, spins
         self.received = 0
         self.long_waits = 0  # in a row; spinning through those would only take the core from someone else
 
@@ -40,7 +50,7 @@ class Channel:
         self.counts[self.side] += 1
 
     def receive(self) -> bytes:
-        deadline = time.perf_counter() + SPIN_SECONDS
+        deadline = time.perf_counter() + SPIN_SECONDS * self.spins
         while self.long_waits < 3 and self.counts[1 - self.side] <= self.received and time.perf_counter() < deadline:
             _give_way()
         message = self.pipe.recv_bytes()
@@ -52,12 +62,12 @@ class Channel:
 class Slice:
     """Some of the envs, and their rows of the shared arrays."""
 
-    def __init__(self, recipe: Recipe, envs: list[gym.Env], rows: range, blocks: list[Any]):
+    def __init__(self, recipe: Recipe, envs: list[gym.Env], rows: range, blocks: list[Any], counts: Any):
         def own_rows(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
             return _view(next(remaining), (rows.stop, *shape[1:]), dtype)[rows.start :]
 
         remaining = iter(blocks)
-        self.rows = rows
+        self.rows, self._counts = rows, counts
         self.envs = SyncEnvs(envs, Buffers(envs[0], len(rows), recipe.config.log_info, own_rows))
         self.actions = create_empty_array(envs[0].action_space, len(rows), own_rows)
 
@@ -66,6 +76,16 @@ class Slice:
 
     def reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
         self.envs.reset(seed=None if seed is None else seed + self.rows.start, options=options)
+
+    def run_ahead(self, *what: Any, on_step: Callable[[], None] = lambda: None) -> Any:
+        from a2c_runtime.envs.python.ahead import take_steps  # LLVM, which a worker may never need
+
+        def keep_going() -> bool:
+            self._counts[STEPS_AHEAD] += 1
+            on_step()
+            return not self._counts[CLOSING]
+
+        return take_steps(self.envs, self.rows, what[0], what[1], keep_going)
 
 
 class PoolEnvs(gym.vector.VectorEnv):
@@ -86,19 +106,23 @@ class PoolEnvs(gym.vector.VectorEnv):
         self._own_name = recipe.name(own[0], own[-1])
         self._own: Slice | None = None
         self._workers: list[tuple[str, Any, Channel]] = []
-        self._watch = workers.HangWatch()
+        self.can_run_ahead = processes > 1
+        self._playback: Any = None  # of steps that were taken ahead
+        self._watch, own_counts, spins = workers.HangWatch(), [0] * 4, processes <= cores()
+        self._watch.pulse = lambda: own_counts[STEPS_AHEAD] + sum(w[2].counts[STEPS_AHEAD] for w in self._workers)
         try:
             for rows in others:
                 pipe, their_pipe = workers.SPAWN.Pipe()
-                name, counts = recipe.name(rows[0], rows[-1]), workers.SPAWN.RawArray("q", 2)
-                arguments = (name, rows, seed, blocks, Channel(their_pipe, counts, 1))
+                name, counts = recipe.name(rows[0], rows[-1]), workers.SPAWN.RawArray("q", 4)
+                arguments = (name, rows, seed, blocks, Channel(their_pipe, counts, 1, spins))
                 process = workers.SPAWN.Process(target=_serve, args=arguments, daemon=True)
                 with workers.starting(), their_pipe:
                     process.start()
-                self._workers.append((name, process, Channel(pipe, counts, 0)))
+                self._workers.append((name, process, Channel(pipe, counts, 0, spins)))
             # Every process builds its envs at the same time.
             self._own, *_ = self._exchange(
-                workers.pack(recipe), lambda _: Slice(recipe, [first, *map(recipe.build, own[1:])], own, blocks)
+                workers.pack(recipe),
+                lambda _: Slice(recipe, [first, *map(recipe.build, own[1:])], own, blocks, own_counts),
             )
             check_same_spaces(
                 self.run(lambda part: (part.envs.single_observation_space, part.envs.single_action_space))
@@ -108,15 +132,47 @@ class PoolEnvs(gym.vector.VectorEnv):
             raise
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._playback = None
         self.run(lambda part: part.reset(seed, options))
         return self._buffers.obs, self._buffers.results()[-1]
 
     def step(self, actions: Any) -> Transitions:
         copy_into(self._actions, ..., actions)
-        self._exchange(b"", Slice.step)
+        if self._playback:
+            self._play_back()
+        else:
+            self._exchange(b"", Slice.step, is_step=True)
         return self._buffers.results()
 
+    def run_ahead(self, portable: Any, readings: list, on_step: Callable[[], None]) -> float:
+        """Take a rollout's steps now, and answer the next calls of `step` from the notes.
+
+        Returns the seconds that those steps would have taken in lockstep.
+        """
+        from a2c_runtime.envs.python.ahead import Playback
+
+        message = pickle.dumps(methodcaller("run_ahead", portable, readings))
+        notes = self._exchange(message, lambda own: own.run_ahead(portable, readings, on_step=on_step), is_step=True)
+        actions = [part.pick(self._actions) for part in parts_of(self.single_action_space, "action")]
+        playback = Playback(notes, actions, self._buffers.used())
+        self._playback = playback if playback.length else None
+        return playback.lockstep_seconds + playback.length * len(self._workers) * MESSAGE_SECONDS
+
+    def bytes_a_step(self) -> int:
+        return sum(array.nbytes for array in self._buffers.used())
+
+    def _play_back(self) -> None:
+        playback, step = self._playback, self._playback.step
+        if not playback.answer():
+            raise UserError(OUT_OF_STEP)
+        if step >= playback.shortest:  # some stopped short, and go on in lockstep
+            behind = playback.steps_by_row <= step
+            self.run(lambda part: part.step() if behind[part.rows.start] else None)
+        self._playback = playback if playback.step < playback.length else None
+
     def forward_info(self, key: str) -> dict[str, Any]:
+        if self._playback:
+            raise UserError(OUT_OF_STEP)
         self._buffers.add_info_column(key)
         self.run(lambda part: part.envs.forward_info(key))
         return self._buffers.results()[-1]
@@ -141,7 +197,7 @@ class PoolEnvs(gym.vector.VectorEnv):
         """What `function` returns in each process."""
         return self._exchange(cloudpickle.dumps(function), function)
 
-    def _exchange(self, message: bytes, own_share: Callable[[Any], Any]) -> list[Any]:
+    def _exchange(self, message: bytes, own_share: Callable[[Any], Any], is_step: bool = False) -> list[Any]:
         """Send `message` to every worker, do this process's share of the work, and gather the answers."""
         for _, _, channel in self._workers:
             try:  # noqa: SIM105  contextlib.suppress is slow, and a dead worker is reported below
@@ -152,7 +208,7 @@ class PoolEnvs(gym.vector.VectorEnv):
         try:
             answers = [own_share(self._own)]
         except Exception as error:
-            if not message:
+            if is_step:
                 raise  # a failed step ends the run; after anything else, stay in step with the workers
             answers = [_Raised(error)]
         for name, process, channel in self._workers:
@@ -171,6 +227,7 @@ class PoolEnvs(gym.vector.VectorEnv):
     def close_extras(self, **kwargs: Any) -> None:
         self._watch.closed.set()
         for _, _, channel in self._workers:
+            channel.counts[CLOSING] = 1
             channel.pipe.close()
         workers.stop([process for _, process, _ in self._workers])
         if self._own:
@@ -190,7 +247,7 @@ def _serve(name: str, rows: range, seed: int, blocks: list[Any], channel: Channe
             message, answer = channel.receive(), b""
             try:
                 if part is None:
-                    part = Slice(*workers.settle_in(message, rows, seed + rows.start), rows, blocks)
+                    part = Slice(*workers.settle_in(message, rows, seed + rows.start), rows, blocks, channel.counts)
                 elif message:
                     answer = cloudpickle.dumps(pickle.loads(message)(part))
                 else:

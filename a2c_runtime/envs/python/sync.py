@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.vector.utils import create_empty_array
 
 from a2c_runtime.base.masks import MASK, mask_size
+from a2c_runtime.base.trees import leaves
 from a2c_runtime.envs.config import EPISODE, Transitions
 from a2c_runtime.errors import UserError
 
@@ -39,6 +40,11 @@ class Buffers:
             )
         self._columns[key] = len(self.values)
         self.values[key] = self._spare.pop()
+
+    def used(self) -> list[np.ndarray]:
+        """The arrays that a step can write to."""
+        flags = self.terminated, self.truncated, self.given
+        return [x for x in (self.rewards, *leaves(self.obs), *flags, self._scores, *self.values.values()) if x.size]
 
     def put_info(self, row: int, info: dict[str, Any]) -> None:
         for key, value in info.items():

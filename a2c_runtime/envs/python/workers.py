@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.process import BaseProcess
 from types import ModuleType
 
@@ -62,17 +62,17 @@ def settle_in(packed: bytes, rows: Sequence[int], seed: int) -> tuple[Recipe, li
         recipe = cloudpickle.loads(packed)
     except Exception as error:
         raise failure("the env needs --vector sync, as a worker process could not load it", error) from error
-    _seed_global_generators(seed)
+    seed_global_generators(seed)
     envs = [recipe.build(row) for row in rows]
-    _seed_global_generators(seed)  # again, as the envs may have imported torch
+    seed_global_generators(seed)  # again, as the envs may have imported torch
     return recipe, envs
 
 
-def _seed_global_generators(seed: int) -> None:
+def seed_global_generators(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     if "torch" in sys.modules:
-        sys.modules["torch"].manual_seed(seed)
+        sys.modules["torch"].default_generator.manual_seed(seed)
 
 
 def _exit_with_parent() -> None:
@@ -112,14 +112,15 @@ class HangWatch:
 
     def __init__(self) -> None:
         self.waiting: list[str] | None = None
+        self.pulse: Callable[[], int] = lambda: 0  # a number that changes while a long wait is making progress
         self.closed = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:
-        seen, checks = None, 0
+        seen, last_pulse, checks = None, 0, 0
         while not self.closed.wait(HANG_SECONDS / 10):
-            waiting = self.waiting
-            seen, checks = waiting, checks + 1 if waiting is seen else 0
+            waiting, pulse = self.waiting, self.pulse()
+            seen, last_pulse, checks = waiting, pulse, checks + 1 if waiting is seen and pulse == last_pulse else 0
             if waiting and checks == 10:
                 message = f"{waiting[0]} has not answered for {HANG_SECONDS:g} s and may be hung; Ctrl-C ends the run"
                 print(message, file=sys.stderr, flush=True)

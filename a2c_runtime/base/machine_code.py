@@ -1,16 +1,14 @@
-"""Build machine code for this CPU, or load it from the cache, and call it."""
+"""Load machine code for this CPU, and call it. It needs no torch, so the workers of a pool can use it."""
 
 import ctypes
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
-
-from a2c_runtime.capture.calls.cache import cached
 
 
 class Scratch(threading.local):
@@ -45,13 +43,9 @@ def foreign(function: int) -> Any:
     return run
 
 
-def object_file(key: str, ir: Callable[[], str]) -> bytes:
-    return cached(host() + key, lambda: _object_file(ir()))
-
-
 def loaded(code: bytes) -> Any:
     """An engine whose functions can be called for as long as it lives."""
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine
@@ -72,17 +66,6 @@ def lanes() -> int:
     return 16 if "+avx512f" in _cpu()[1] else 8
 
 
-def _target() -> Any:
+def target_machine() -> Any:
     name, features = _cpu()
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(name, features, opt=2, jit=True)
-
-
-def _object_file(ir: str) -> bytes:
-    module, target = llvm.parse_assembly(ir), _target()
-    module.triple, module.data_layout = target.triple, str(target.target_data)
-    module.verify()
-    passes = llvm.create_new_module_pass_manager()  # the code is already in vectors, so a little tidying is enough
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
-    return target.emit_object(module)
