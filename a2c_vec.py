@@ -202,6 +202,7 @@ class Agent(nn.Module):
         self.network = network if isinstance(network, nn.Module) else network(self.observations, self.actions, args)
         self.return_scale = rt.ReturnScale()
         self.has_critic, self.memory_size = args.algo != "reinforce", getattr(self.network, "memory_size", 0)
+        self.shares_trunk = bool(args.shared_backbone or self.observations.image_shapes) and not self.memory_size
 
     def forward(
         self, obs: Stored, memory: Memory = None, clears: Memory = None
@@ -222,7 +223,7 @@ class Agent(nn.Module):
         return torch.where(inputs[1][:, None], 0, memory), (outputs, values, memory)
 
 
-# Stepping the envs. Capture drops whatever a result does not need, so acting skips the critic.
+# Stepping the envs. Capture drops whatever a result does not need, so acting skips a separate critic.
 
 
 class Carry(NamedTuple):
@@ -247,6 +248,7 @@ class Step(NamedTuple):
     first: Tensor  # whether the next observation begins an episode
     final_obs: Stored | None  # only from envs that reset in the same step
     earned: Tensor
+    judged: tuple[Tensor, Tensor] | None  # the value and the action's log-probability, if acting all but gave them
 
 
 def first_carry(agent: Agent, args: Args, envs: rt.TensorEnvs) -> Carry:
@@ -258,14 +260,15 @@ def first_carry(agent: Agent, args: Args, envs: rt.TensorEnvs) -> Carry:
 
 @torch.no_grad()
 def env_step(agent: Agent, args: Args, envs: rt.TensorEnvs, carry: Carry) -> tuple[Carry, Step]:
-    policy, _, memory = agent(carry.obs, carry.memory)
+    policy, value, memory = agent(carry.obs, carry.memory)
     if (noise := carry.noise) is not None:  # still standard normal at each step
         noise = args.noise_correlation * noise + (1 - args.noise_correlation**2) ** 0.5 * torch.randn_like(noise)
     action = policy.sample() if noise is None else rt.sample_with(policy, noise)
     out = envs.step(agent.actions.to_env(action))  # numbers from the env's info are out.info["cost"] and so on
     earned = args.gamma * carry.earned + out.reward
     ends = out.terminated, out.truncated, out.valid, out.first, out.final_obs
-    step = Step(carry.obs, carry.memory, action, out.reward, *ends, earned)
+    judged = (value, policy.log_prob(action)) if agent.shares_trunk else None
+    step = Step(carry.obs, carry.memory, action, out.reward, *ends, earned, judged)
     memory = None if memory is None else torch.where(out.first[:, None], 0, memory)
     return Carry(out.obs, memory, noise, torch.where(out.first, 0, earned)), step
 
@@ -287,10 +290,11 @@ class Targets(NamedTuple):
 
 @torch.no_grad()
 def estimate(agent: Agent, args: Args, ranks: Ranks, steps: Step, carry: Carry) -> tuple[Targets, Metrics]:
-    first_memory = None if steps.memory is None else steps.memory[0]
-    policy, values, memories = agent(flat(steps.obs), first_memory, flat(steps.first))
-    values, valid = values.view_as(steps.reward), steps.valid
-    log_probs = policy.log_prob(flat(steps.action)).view_as(values) if args.algo == "ppo" else None
+    valid, judged, memories = steps.valid, steps.judged, None if steps.memory is None else steps.memory[0]
+    if judged is None:
+        policy, values, memories = agent(flat(steps.obs), memories, flat(steps.first))
+        judged = values.view_as(valid), policy.log_prob(flat(steps.action)).view_as(valid)
+    values, log_probs = judged[0], judged[1] if args.algo == "ppo" else None
     if steps.final_obs is None:
         next_values = torch.cat([values[1:], agent(carry.obs, carry.memory)[1][None]])
     else:
@@ -457,7 +461,7 @@ def train(
             carry, steps = collect(carry)  # env_step, run.num_steps times
             if not run.update and (args.norm_obs or args.norm_reward):
                 fast_update_normalisers(steps)
-            targets, scores = fast_estimate(steps, carry)
+            targets, scores = fast_estimate(steps if run.update else steps._replace(judged=None), carry)
             for _ in range(args.update_epochs):
                 for rows in minibatches(envs.count * (1 if agent.memory_size else run.num_steps), args, run.device):
                     metrics = fast_learn((steps, targets), rows)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from a2c_runtime.errors import UserError
-from benchmarks import edits, godot, learning, memory, native, speed, sweep
+from benchmarks import edits, godot, learning, memory, native, real_work, speed, sweep
 from benchmarks.results import Results
 from benchmarks.suite import RoundSuite, SeedSuite
 from benchmarks.tables import tables
@@ -15,8 +15,8 @@ HERE = Path(__file__).parent
 BUILDERS: list[Callable[[bool], RoundSuite | SeedSuite]] = [
     *(speed.core, speed.envs, speed.jax, speed.gae, speed.ranks, speed.startup, speed.growth, speed.cuda),
     *(learning.default, learning.scores, learning.untuned, learning.solve, learning.spaces, learning.studies),
-    *(edits.edits, native.native, memory.memory, memory.recall),
-    *(learning.graphs, godot.godot, sweep.sweep),
+    *(real_work.work, real_work.products, edits.edits, native.native, memory.memory, memory.recall),
+    *(learning.pixels, learning.graphs, godot.godot, sweep.sweep),
 ]
 SUITES = {build.__name__: build for build in BUILDERS}
 GPU_SUITES = ["cuda", "graphs"]

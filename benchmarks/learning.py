@@ -104,6 +104,15 @@ def spaces(quick: bool) -> SeedSuite:
     return SeedSuite(cells, ["score"], seeds=range(101, 102))
 
 
+def pixels(quick: bool) -> SeedSuite:
+    """PPO's Atari preset on Pong, stopped once the last 100 training games average 0, and then scored."""
+    kwargs = {"env_id": "ALE/Pong-v5", "algo": "ppo", "target_return": 0.0}
+    kwargs |= {"total_timesteps": QUICK_STEPS} if quick else {}
+    return SeedSuite(
+        {"ALE/Pong-v5": [Contender(OURS, "ours:own_score", kwargs)]}, ["score", "steps"], seeds=range(101, 102)
+    )
+
+
 def studies(quick: bool) -> SeedSuite:
     """Algorithms, advantage estimators and shared networks, with all else at its default; drawn to docs/."""
     cells = {

@@ -42,9 +42,9 @@ def use_own_cache() -> None:
 
 def as_args(workload: Workload) -> dict[str, Any]:
     args = dataclasses.asdict(workload)
-    width = args.pop("width")
+    width, _ = args.pop("width"), args.pop("layers")
     return args | {
-        **({} if workload.atari_game else {"hidden_sizes": (width, width), "shared_backbone": False}),
+        **({} if workload.atari_game else {"hidden_sizes": workload.hidden_sizes, "shared_backbone": False}),
         **({} if workload.memory == "none" else {"hidden_sizes": (width,), "memory_size": width}),
         "update_epochs": workload.update_epochs,
         "num_minibatches": workload.num_minibatches,
@@ -128,7 +128,7 @@ def preset_score(budget: int, **args: Any) -> Sample:
 def own_score(env_id: str, **args: Any) -> Sample:
     """The run's own final evaluation, which has its action masks and Atari preprocessing."""
     result = train(env_id=env_id, eval_episodes=scoring.EPISODES.get(env_id, 100), threads=1, **args)
-    return {"score": result.summary["eval_return_mean"]}
+    return {"score": result.summary["eval_return_mean"], "steps": result.summary["steps"]}
 
 
 def history(**args: Any) -> tuple[Any, np.ndarray, np.ndarray]:

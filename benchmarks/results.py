@@ -17,7 +17,7 @@ from benchmarks.harness import Sample
 
 PACKAGES = (
     "torch onnxruntime numba numpy gymnasium stable_baselines3 sb3_contrib jax gymnax torchrl envpool mujoco ale_py"
-    " popgym"
+    " popgym sbx_rl"
 )
 
 

@@ -34,6 +34,11 @@ class Workload:
     max_grad_norm: float = 0.5
     clip_coef: float = 0.2
     memory: str = "none"
+    layers: tuple[int, ...] = ()  # in place of two of `width`
+
+    @property
+    def hidden_sizes(self) -> tuple[int, ...]:
+        return self.layers or (self.width, self.width)
 
     @property
     def batch_size(self) -> int:
@@ -53,8 +58,9 @@ class Workload:
 
     def __str__(self) -> str:
         width = "" if self.width == Workload.width else f" width {self.width}"
+        width += f" {'-'.join(map(str, self.layers))}" if self.layers else ""
         memory = "" if self.memory == "none" else f" {self.memory}"
-        return f"{self.env_id} {self.algo} {self.num_envs}x{self.num_steps}{width}{memory}"
+        return f"{self.env_id.rpartition(':')[2]} {self.algo} {self.num_envs}x{self.num_steps}{width}{memory}"
 
 
 class Stopwatch:

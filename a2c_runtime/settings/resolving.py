@@ -72,7 +72,8 @@ def resolve(args: RunArgs, use_presets: bool = True) -> Resolved:
     if args.auto_resume and args.run_dir and os.path.exists(Path(args.run_dir, CHECKPOINT)):
         return _resumed(cls, given, Path(args.run_dir))
     args = cls(**given)
-    preset = _presets().get(args.algo, {}).get(args.env_id, {}) if args.preset and use_presets else {}
+    presets = _presets().get(args.algo, {}) if args.preset and use_presets else {}
+    preset = presets.get(args.env_id) or presets.get(args.env_id.partition("/")[0] + "/*", {})
     preset = {name: value for name, value in preset.items() if name not in given and name in setting_types(cls)}
     preset = _checked(cls, preset, "presets.toml")
     for_algo, for_images = (

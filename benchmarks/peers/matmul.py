@@ -14,15 +14,19 @@ from benchmarks.workload import KeepGoing, Workload
 
 ROWS, TILES_PER_CORE = 1024, 8
 PRODUCT = """<ir_version: 8, opset_import: ["": 17]>
-product (float[R, W] x, float[W, W] w) => (float[R, W] y) {y = MatMul(x, w)}"""
+product (float[R, K] x, float[K, W] w) => (float[R, W] y) {y = MatMul(x, w)}"""
+
+
+def product_session() -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(onnx.parser.parse_model(PRODUCT).SerializeToString(), options)
 
 
 def train(workload: Workload, keep_going: KeepGoing) -> None:
     # A sample costs one product to act, and 3 a network in each epoch. PPO needs the old values beforehand.
     products = 1 + 6 * workload.update_epochs + (workload.algo == "ppo")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(onnx.parser.parse_model(PRODUCT).SerializeToString(), options)
+    session = product_session()
     inputs = {name: np.ones((rows, workload.width), np.float32) for name, rows in (("x", ROWS), ("w", workload.width))}
 
     def tiles(_: int) -> int:

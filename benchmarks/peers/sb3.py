@@ -81,33 +81,32 @@ class Hook(BaseCallback):
         return self.going
 
 
-def train(workload: Workload, keep_going: KeepGoing, threads: int = 1, subprocesses: bool = False) -> Policy:
-    tune_torch(threads)
+def make_envs(workload: Workload, subprocesses: bool) -> VecEnv:
     # Its default, forkserver, would import torch again in every worker; these workers never call it.
     start = {"start_method": "fork" if sys.platform == "linux" else None}
     vector: dict[str, Any] = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": start} if subprocesses else {}
+    if not workload.atari_game:
+        return make_vec_env(functools.partial(gym.make, workload.env_id), workload.num_envs, 0, **vector)
+    game = functools.partial(gym.make, f"ale_py:{workload.env_id}", frameskip=1)
+    return VecFrameStack(make_atari_env(game, workload.num_envs, 0, **vector), 4)
+
+
+def settings_for(workload: Workload) -> dict[str, Any]:
+    """By the names that Stable-Baselines3 and SBX share."""
+    settings = {name: getattr(workload, name) for name in SHARED_SETTINGS} | {"n_steps": workload.num_steps, "seed": 0}
+    if workload.algo == "a2c":
+        return settings | {"use_rms_prop": False}
+    size = workload.batch_size // workload.num_minibatches
+    return settings | {"batch_size": size, "n_epochs": workload.update_epochs, "normalize_advantage": False}
+
+
+def train(workload: Workload, keep_going: KeepGoing, threads: int = 1, subprocesses: bool = False) -> Policy:
+    tune_torch(threads)
     network: dict[str, Any] = {"optimizer_kwargs": {"fused": True}}
-    if workload.atari_game:
-        frames = make_atari_env(
-            functools.partial(gym.make, f"ale_py:{workload.env_id}", frameskip=1), workload.num_envs, 0, **vector
-        )
-        envs: VecEnv = VecFrameStack(frames, 4)
-    else:
-        envs = make_vec_env(functools.partial(gym.make, workload.env_id), workload.num_envs, 0, **vector)
-        network["net_arch"] = [workload.width] * 2
-    shared = {name: getattr(workload, name) for name in SHARED_SETTINGS}
+    network |= {} if workload.atari_game else {"net_arch": list(workload.hidden_sizes)}
     policy = "CnnPolicy" if workload.atari_game else "MlpPolicy"
-    with closing(envs):
-        model = A2C(
-            policy,
-            envs,
-            n_steps=workload.num_steps,
-            use_rms_prop=False,
-            policy_kwargs=network,
-            seed=0,
-            device="cpu",
-            **shared,
-        )
+    with closing(make_envs(workload, subprocesses)) as envs:
+        model = ALGORITHMS[workload.algo](policy, envs, policy_kwargs=network, device="cpu", **settings_for(workload))
         model.learn(sys.maxsize, Hook(keep_going))
     return lambda obs: model.predict(obs, deterministic=True)[0]
 

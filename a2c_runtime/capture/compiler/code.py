@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from a2c_runtime.capture.compiler.plan import Location
 Index = str | int  # a register or a constant
 TYPES = {"float32": "float", "float64": "double", "int64": "i64", "int32": "i32", "bool": "i1"}
 TYPES |= {"int8": "i8", "uint8": "i8"}
+WORTH_SHARING, MOST_PARTS = 1 << 20, 16  # multiplications in a statement; the pieces that its outer loop is cut into
+_NAMES = re.compile(r"%(?:operand|variable|scratch)\d+")
 
 
 class Unsupported(Exception):
@@ -77,11 +80,22 @@ class View(NamedTuple):
         return self.layout.size == self.buffer.size and self.layout.flags.c_contiguous
 
 
+class Section(NamedTuple):
+    """A function of its own. It is called once for each part, in any order and on any thread."""
+
+    lines: list[str]
+    parts: int = 1
+
+
 class Code:
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, lanes: int, may_share: bool = False) -> None:
+        """With `may_share`, threads share each long statement's outer loop."""
         self.lanes = lanes  # float32 values in a register
         self.entry: list[str] = []
         self.lines: list[str] = []
+        self.sections = [Section(self.lines)]
+        self._may_share, self._shares, self._depth = may_share, False, 0
+        self._stop: View | None = None
         self.declarations: dict[str, None] = {}
         self.scratch: list[Buffer] = []
         self.operands: list[Buffer] = []
@@ -92,6 +106,23 @@ class Code:
         name = f"%v{next(self._numbers)}"
         self.lines.append(f"{name} = {text}")
         return name
+
+    def begin_statement(self, work: int = 0) -> None:
+        """Give `work` only if passes of its loops depend on each other through `keep` alone."""
+        self.statement += 1
+        self._shares = self._may_share and work >= WORTH_SHARING
+
+    def _begin_section(self, parts: int = 1) -> None:
+        self.lines = []
+        self.sections.append(Section(self.lines, parts))
+        if self._stop:
+            self.stop_if(self._stop)
+
+    def stop_if(self, flag: View) -> None:
+        """Nothing from here on is done if this is set, in this section or in a later one."""
+        self._stop, label = flag, f"stop{next(self._numbers)}"
+        is_set = self.emit(f"extractelement {self.load(flag, {}, 0, 1)}, i32 0")
+        self.lines += [f"br i1 {is_set}, label %{label}, label %{label}end", f"{label}:", "ret void", f"{label}end:"]
 
     def allocate(self, shape: Sequence[int], dtype: str, along: int = -1) -> View:
         """Scratch memory that is contiguous along one axis."""
@@ -123,20 +154,31 @@ class Code:
         if count <= 1:
             yield from [0] * count
             return
-        counter, label = self.variable("i64", "0"), f"loop{next(self._numbers)}"
+        first, stop, is_shared = "0", str(count * step), self._shares and not self._depth
+        if is_shared:
+            self._begin_section(parts := min(count, MOST_PARTS))
+            scaled = (self.emit(f"mul i64 {part}, {count}") for part in ("%tile", self.plus("%tile", 1)))
+            first, stop = (self.emit(f"mul i64 {self.emit(f'udiv i64 {x}, {parts}')}, {step}") for x in scaled)
+        counter, label = self.variable("i64", first), f"loop{next(self._numbers)}"
         self.lines += [f"br label %{label}", f"{label}:"]
         index = self.emit(f"load i64, ptr {counter}")
+        self._depth += 1
         yield index
+        self._depth -= 1
         following = self.emit(f"add nsw i64 {index}, {step}")
         self.lines.append(f"store i64 {following}, ptr {counter}")
-        again = self.emit(f"icmp slt i64 {following}, {count * step}")
+        again = self.emit(f"icmp slt i64 {following}, {stop}")
         self.lines += [f"br i1 {again}, label %{label}, label %{label}end", f"{label}end:"]
+        if is_shared:
+            self._begin_section()
 
     def when(self, condition: Vector) -> Iterator[None]:
         """For a condition of one lane."""
         holds, label = self.emit(f"extractelement {condition}, i32 0"), f"when{next(self._numbers)}"
         self.lines += [f"br i1 {holds}, label %{label}, label %{label}end", f"{label}:"]
+        self._depth += 1
         yield
+        self._depth -= 1
         self.lines += [f"br label %{label}end", f"{label}end:"]
 
     def blocks(self, size: int, width: int) -> Iterator[tuple[Index, int]]:
@@ -171,6 +213,7 @@ class Code:
 
     def keep(self, value: Vector) -> Vector:
         """A variable that carries `value` from one pass of a loop to the next."""
+        self._shares &= self._depth > 0
         return value._replace(name=self.variable(value.type, value.name))
 
     def get(self, variable: Vector) -> Vector:
@@ -255,12 +298,30 @@ class Code:
         element = "i8" if dtype == "bool" else TYPES[dtype]
         return self.emit(f"getelementptr {element}, ptr {pointer}, i64 {count}") if count else pointer
 
-    def function(self, name: str) -> tuple[str, int]:
-        """IR for `name(table, scratch)`, and its bytes of scratch. Table: the slots' address, a tile, its strand."""
+    def function(self, name: str, section: Section, scratch: list[str], scratch_slot: int | None = None) -> str:
+        """IR for `name(table, scratch)`. Table: the slots' address, a tile, its strand.
+
+        `scratch` is from `lay_out_scratch`. Sections hand values on through it, so theirs lies at a slot.
+        """
         entry = ["%slots = load ptr, ptr %table"]
         for n, word in enumerate(("%tile", "%strand"), 1):
             entry += [f"{word}.at = getelementptr i64, ptr %table, i64 {n}", f"{word} = load i64, ptr {word}.at"]
-        entry += self.entry
+        if scratch_slot is None:
+            entry += ["%scratch = getelementptr i8, ptr %own, i64 0", *self.entry, *scratch]
+        else:
+            entry += [
+                f"%common = getelementptr ptr, ptr %slots, i64 {scratch_slot}",
+                "%scratch = load ptr, ptr %common",
+            ]
+            used = set(_NAMES.findall("\n".join(section.lines)))
+            used |= {buffer.lies_in.name for buffer in self.scratch if buffer.lies_in and buffer.name in used}
+            entry += [line for line in (*self.entry, *scratch) if _NAMES.findall(line)[0] in used]
+        header = f"define void @{name}(ptr %table, ptr %own) nounwind {{"
+        return "\n".join([header, *entry, *section.lines, "ret void", "}"])
+
+    def lay_out_scratch(self) -> tuple[list[str], int]:
+        """Lines that find each buffer of scratch, and its bytes in all."""
+        entry = []
         in_use: list[tuple[int, int, int]] = []  # first byte, end, last statement
         scratch_bytes = 0
         for buffer in sorted((buffer for buffer in self.scratch if buffer.lines), key=lambda buffer: buffer.lines[0]):
@@ -276,8 +337,7 @@ class Code:
             in_use.append((start, start + size, buffer.lines[-1]))
             scratch_bytes = max(scratch_bytes, start + size)
             entry.append(f"{buffer.name} = getelementptr i8, ptr %scratch, i64 {start}")
-        body = [f"define void @{name}(ptr %table, ptr %scratch) nounwind {{", *entry, *self.lines, "ret void", "}"]
-        return "\n".join(body), scratch_bytes
+        return entry, scratch_bytes
 
 
 def _stride(view: View, axis: int, lanes: int) -> int:

@@ -98,7 +98,7 @@ class _Planner:
                 calls = (x for x in stage.members if x.kind == "torch")
                 steps += [self._effect_call(x) if x.setting in self.direct else self._torch_call(x) for x in calls]
             else:
-                steps.append(self._loops(stage))
+                steps += [self._tiled(stage)] if stage.kind else self._whole(stage)
         ir = "\n".join([*self.declarations, *self.code])
         code = object_file(ir, lambda: ir) if self.code else b""
         facts = self.keys, self._keeps_rows_apart(steps), self.row_wise, self.scratch_bytes
@@ -116,7 +116,8 @@ class _Planner:
         return tile_size(count, with_rows or self.given)
 
     def _keeps_rows_apart(self, steps: Sequence[Loops | TorchCall | EffectCall]) -> bool:
-        counts = {step.rows if isinstance(step, Loops) else 0 for step in steps if not isinstance(step, EffectCall)}
+        counts = {stage.kind for stage in self.staging.stages if stage.kind != TORCH}
+        counts |= {0 for step in steps if isinstance(step, TorchCall)}
         if len(counts) != 1 or 0 in counts or any(map(self.is_in_parts, self.tiles)):
             return False
         rows, readers = Rows(counts.pop(), 0), self.staging.readers
@@ -217,9 +218,18 @@ class _Planner:
     def _reads_a_view(self, call: Primitive, base: Primitive) -> bool:
         return any(x is not base and self.staging.located(x)[0] is base for x in call.operands)
 
-    def _loops(self, stage: Stage) -> Loops:
-        if not stage.kind:
-            return Loops((self._kernel(stage, 0),) * 2)
+    def _whole(self, stage: Stage) -> list[Loops]:
+        code = self._lowered(stage, 0)
+        if len(code.sections) == 1:
+            return [Loops((self._function(code),) * 2)]
+        (scratch, size), slot, steps = code.lay_out_scratch(), self._slot(), []
+        self.buffers[slot] = size
+        for section in (section for section in code.sections if section.lines):
+            self.code.append(code.function(name := f"kernel{len(self.code)}", section, scratch, slot))
+            steps.append(Loops((name, name), section.parts, 1, section.parts, section.parts > 1))
+        return steps
+
+    def _tiled(self, stage: Stage) -> Loops:
         if loop := stage.loop:
             size = loop.start.shape[0] // loop.strands
             return Loops((self._kernel(stage, size),) * 2, stage.kind, size, loop.strands, True, loop.backwards)
@@ -231,12 +241,18 @@ class _Planner:
         )
 
     def _kernel(self, stage: Stage, size: int) -> str:
-        code, name = Code(self.width), f"kernel{len(self.code)}"
+        return self._function(self._lowered(stage, size))
+
+    def _lowered(self, stage: Stage, size: int) -> Code:
+        code = Code(self.width, may_share=not stage.kind)
         lower(_Kernel(self, stage, size).graph, code, self.aliases, self.has_checks, along_columns=bool(self.loops))
-        text, scratch_bytes = code.function(name)
-        self.code.append(text)
         self.declarations |= code.declarations
-        self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
+        return code
+
+    def _function(self, code: Code) -> str:
+        name, (scratch, size) = f"kernel{len(self.code)}", code.lay_out_scratch()
+        self.code.append(code.function(name, code.sections[0], scratch))
+        self.scratch_bytes = max(self.scratch_bytes, size)
         return name
 
 

@@ -13,6 +13,7 @@ from a2c_runtime.capture.compiler.code import Buffer, Code, Index, Vector, View,
 from a2c_runtime.capture.compiler.operations import OPERATIONS
 
 SHORTEST_BATCH = 8  # with fewer rows, a product runs along its inner dimension instead
+WORK_AN_ELEMENT = 16  # multiplications that take as long as fetching one from memory
 LONGEST_FUSED = 16  # terms of a formula that is written out for each of a product's registers
 
 
@@ -102,15 +103,15 @@ def _positions(code: Code, shape: Sequence[int], axes: Sequence[int], along: int
             yield at, 1
 
 
-def _begin_statement(code: Code, *operands: Expression | None) -> None:
+def _begin_statement(code: Code, *operands: Expression | None, work: int = 0) -> None:
     for view in (view for x in operands if x is not None for view in views_in(x)):
         if product := view.buffer.product:
             _write_product(code, product, product.result, product.result)
-    code.statement += 1
+    code.begin_statement(work)
 
 
 def write(code: Code, x: Expression, target: View) -> View:
-    _begin_statement(code, x)
+    _begin_statement(code, x, work=WORK_AN_ELEMENT * math.prod(x.shape))
     if target.is_whole:
         out_of_step = [view.buffer for view in views_in(x) if not view.is_whole]
         target.buffer.follows = [view.buffer for view in views_in(x) if view.buffer not in out_of_step]
@@ -181,7 +182,7 @@ def _with_its_product(code: Code, x: Expression) -> View | None:
 
 def reduce(code: Code, operation: str, x: Expression, axes: Sequence[int]) -> View:
     """The reduced axes stay, with size 1."""
-    _begin_statement(code, x)
+    _begin_statement(code, x, work=WORK_AN_ELEMENT * math.prod(x.shape))
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     along, combine = best_axis(code, views_in(x), range(len(x.shape))), OPERATIONS[operation]
     shape, nothing = [1 if axis in axes else size for axis, size in enumerate(x.shape)], neutral(operation, x.dtype)
@@ -307,7 +308,7 @@ def _write_product(code: Code, product: Product, formula: Expression, target: Vi
     """Write `formula`, in which the product is one operand, to `target`."""
     a, b, bias, result = product
     result.buffer.product = None
-    _begin_statement(code, a, b, bias)
+    _begin_statement(code, a, b, bias, work=a.layout.size * b.shape[-1])
     *inner, columns = b.shape
     most, registers = (4, 24) if code.lanes == 16 else (2, 12)
     for group in _register_groups(code, result.shape, most):
@@ -334,7 +335,7 @@ def _write_product(code: Code, product: Product, formula: Expression, target: Vi
 
 def correlation(code: Code, windows: View, gradient: View) -> View:
     """The gradient of a convolution's weights, with its filters in the lanes and each pixel read on its own."""
-    _begin_statement(code, windows, gradient)
+    _begin_statement(code, windows, gradient, work=windows.layout.size * gradient.shape[1])
     (images, channels, high, wide, *places), filters = windows.shape, gradient.shape[1]
     result, taps = code.allocate((channels, high, wide, filters), windows.dtype), list(np.ndindex(high, wide))
     most, registers = (4, 24) if code.lanes == 16 else (2, 12)
@@ -364,7 +365,7 @@ def product_along_inner(code: Code, a: View, b: View, bias: Expression | None) -
 
     They are [rows, *others, inner] and [*others, inner, columns].
     """
-    _begin_statement(code, a, b, bias)
+    _begin_statement(code, a, b, bias, work=a.layout.size * b.shape[-1])
     (rows, *others, inner), columns, last = a.shape, b.shape[-1], len(a.shape) - 1
     result, zero = code.allocate((rows, columns), a.dtype), Vector("zeroinitializer", code.lanes, a.dtype)
     for row, height in code.blocks(rows, code.lanes // 4):

@@ -25,15 +25,18 @@ def lower(graph: Graph, code: Code, aliases: dict[Any, list[Any]], can_fail: boo
 
     With `along_columns`, activations lie row by row, and not batch-last.
     """
-    lowering = _Lowering(needed(graph.primitives, graph.roots, lambda x: x.operands), code, along_columns)
-    lowering.write_inputs([x for x in graph.roots if x.kind == "write"], aliases, can_fail)
+    writes, fault = [x for x in graph.roots if x.kind == "write"], code.operand(Location(FAULT, ()), (), "bool")
+    if writes and can_fail:  # they are in the last stage, so this covers the checks of all the others
+        code.stop_if(fault)
+    lowering = _Lowering(needed(graph.primitives, graph.roots, lambda x: x.operands), code, fault, along_columns)
+    lowering.write_inputs(writes, aliases, any(x.kind == "check" for x in graph.roots))
 
 
 class _Lowering:
-    def __init__(self, primitives: Sequence[Primitive], code: Code, along_columns: bool) -> None:
+    def __init__(self, primitives: Sequence[Primitive], code: Code, fault: View, along_columns: bool) -> None:
         self.code, self.values, self._along_columns = code, dict[Primitive, Expression](), along_columns
         self._copies: dict[tuple[Primitive, int], View] = {}
-        self._fault = code.operand(Location(FAULT, ()), (), "bool")
+        self._fault = fault
         shared = _shared(primitives)
         for x in primitives:
             if x.kind == "output":
@@ -59,11 +62,10 @@ class _Lowering:
                 value.buffer.lies_in = target.buffer
             else:
                 copies.append((value, target))
-        if copies:
-            fault = code.load(self._fault, {}, 0, 1)
-            for _ in code.when(compare("eq", code, fault, code.constant(0, fault))):
-                for value, target in copies:
-                    write(code, value, target)
+        if copies and can_fail:
+            code.stop_if(self._fault)
+        for value, target in copies:
+            write(code, value, target)
 
     def _private(self, x: Expression) -> View:
         if isinstance(x, View) and x.buffer.is_scratch:

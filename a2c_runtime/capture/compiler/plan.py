@@ -19,7 +19,7 @@ class Loops(NamedTuple):
     """A stage in machine code. Tile n belongs to strand n % strands, and a strand's tiles run in turn."""
 
     kernels: tuple[str, str]  # for a full tile, and for the last one
-    rows: int = 0  # 0 if it is not tiled
+    rows: int = 0  # 0 if it is not tiled; or the parts of one shared loop
     tile_size: int = 1
     strands: int = 1
     is_worth_threads: bool = False

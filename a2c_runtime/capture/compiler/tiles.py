@@ -15,6 +15,7 @@ from a2c_runtime.capture.compiler.graph import VIEWS, Graph, Primitive, Shape, r
 SMALLEST_TILE, LARGEST_TILE = 16, 256  # rows: what fills a vector register, and what stays in cache
 TILE_ELEMENTS = 1 << 17  # the most in one tensor of a tile, where rows are long
 LARGE_WEIGHTS = 1 << 18
+MOST_ROWS_UNTILED = 128  # with large weights, threads share so few rows' products better than their tiles
 LEAST_WORK_A_ROW = 200  # below this, tiles cost more than they gain
 LARGEST_SCATTERED_PART = 1 << 16
 
@@ -145,9 +146,15 @@ def _worthwhile(primitives: Sequence[Primitive], batches: Sequence[Primitive]) -
     totals = Counter[int]()
     for x, tiled in follow_rows(primitives, seeds).items():
         totals[tiled.batch] += work(x)
+        if _has_large_weights(x) and tiled.batch <= MOST_ROWS_UNTILED:
+            seeds = {seed: rows for seed, rows in seeds.items() if rows.batch != tiled.batch}
     return follow_rows(
         primitives, {x: rows for x, rows in seeds.items() if totals[rows.batch] >= LEAST_WORK_A_ROW * rows.batch}
     )
+
+
+def _has_large_weights(x: Primitive) -> bool:
+    return x.kind == "product" and x.operands[1].size > LARGE_WEIGHTS
 
 
 def with_totals(primitives: Sequence[Primitive], tiles: dict[Primitive, Tiled]) -> list[Primitive]:
@@ -206,7 +213,7 @@ def tile_size(count: int, tiled: Sequence[Primitive]) -> int:
     longest = max((x.size // count for x in tiled if x.kind not in VIEWS or x.kind == "windows"), default=1)
     fitting = TILE_ELEMENTS // max(1, longest)
     # Each tile reads all the weights, and writes its own part of their gradient, so large ones need rows to pay.
-    if any(x.kind == "product" and x.operands[1].size > LARGE_WEIGHTS for x in tiled):
+    if any(map(_has_large_weights, tiled)):
         fitting = max(64, 4 * fitting)
     size = min(LARGEST_TILE, math.ceil(count / 2), fitting)
     return SMALLEST_TILE * max(1, math.ceil(size / SMALLEST_TILE))
