@@ -247,8 +247,8 @@ class Step(NamedTuple):
     valid: Tensor  # False where the step was a reset and not a transition
     first: Tensor  # whether the next observation begins an episode
     final_obs: Stored | None  # only from envs that reset in the same step
-    earned: Tensor
     judged: tuple[Tensor, Tensor] | None  # the value and the action's log-probability, if acting all but gave them
+    earned: Tensor
 
 
 def first_carry(agent: Agent, args: Args, envs: rt.TensorEnvs) -> Carry:
@@ -268,7 +268,7 @@ def env_step(agent: Agent, args: Args, envs: rt.TensorEnvs, carry: Carry) -> tup
     earned = args.gamma * carry.earned + out.reward
     ends = out.terminated, out.truncated, out.valid, out.first, out.final_obs
     judged = (value, policy.log_prob(action)) if agent.shares_trunk else None
-    step = Step(carry.obs, carry.memory, action, out.reward, *ends, earned, judged)
+    step = Step(carry.obs, carry.memory, action, out.reward, *ends, judged, earned)
     memory = None if memory is None else torch.where(out.first[:, None], 0, memory)
     return Carry(out.obs, memory, noise, torch.where(out.first, 0, earned)), step
 
@@ -461,7 +461,8 @@ def train(
             carry, steps = collect(carry)  # env_step, run.num_steps times
             if not run.update and (args.norm_obs or args.norm_reward):
                 fast_update_normalisers(steps)
-            targets, scores = fast_estimate(steps if run.update else steps._replace(judged=None), carry)
+            current = steps if run.update else steps._replace(judged=None)  # acting came before those normalisers
+            targets, scores = fast_estimate(current, carry)
             for _ in range(args.update_epochs):
                 for rows in minibatches(envs.count * (1 if agent.memory_size else run.num_steps), args, run.device):
                     metrics = fast_learn((steps, targets), rows)

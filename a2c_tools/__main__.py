@@ -11,6 +11,7 @@ TOOLS = {
     "plot": "draw the curves of runs, or a critic's values",
     "export": "write a policy as an ONNX file",
     "sweep": "run a W&B sweep file on this machine",
+    "grid": "compare algorithms on envs over several seeds",
 }
 
 

@@ -7,9 +7,10 @@ import math
 import os
 import shlex
 import subprocess
+import time
 from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
@@ -22,10 +23,11 @@ from a2c_runtime.settings.schema import flag, suggestion
 from a2c_runtime.store.run_folder import write_json
 from a2c_tools.script import load_script
 from a2c_tools.sweep_file import USUAL_COUNT, SweepFile
-from a2c_tools.sweep_search import Point, Search
+from a2c_tools.sweep_search import Point, search_for
 from a2c_tools.sweep_workers import Outcome, Workers
 
 STATE, ROWS_SHOWN = "sweep.json", 20
+SHARE_FOR_SAVING = 0.01  # of the time, as the file grows with the sweep
 
 
 @dataclass
@@ -37,7 +39,8 @@ class Trial:
 
 
 class Sweep:
-    def __init__(self, file: SweepFile, options: argparse.Namespace, flags: list[str]) -> None:
+    def __init__(self, file: SweepFile, options: argparse.Namespace, flags: list[str], name: str) -> None:
+        """`name` is for its folder."""
         self.file, self.options = file, options
         self.script_path = options.script or _find_program(file.program, options.file)
         script = load_script(self.script_path)
@@ -46,11 +49,12 @@ class Sweep:
         self.args_class = script.Args
         self.in_file, self.typed = read_flags(script.Args, file.flags), read_flags(script.Args, flags)
         self._refuse_mistakes()
-        self.first_seed = self._settings({name: p.examples()[0] for name, p in file.parameters.items()}).get("seed", 1)
-        self.search = Search(file, 0 if "seed" in self._swept() else self.first_seed)
+        self.first_seed = self._settings({key: p.examples()[0] for key, p in file.parameters.items()}).get("seed", 1)
+        self.search = search_for(file, 0 if "seed" in self._swept() else self.first_seed)
         usual = self.search.size if file.method == "grid" else USUAL_COUNT
         self.count = min(options.count or file.run_cap or usual, self.search.size)
         self.trials: list[Trial] = []
+        self._next_save = 0.0
         # What must stay the same for earlier trials to be comparable with new ones.
         self.definition = {
             "script": hashlib.sha256(Path(script.__file__ or "").read_bytes()).hexdigest(),
@@ -58,7 +62,6 @@ class Sweep:
             "parameters": repr(file.content["parameters"]),
             "flags": repr(sorted(plain(merged(self.in_file, self.typed)).items())),
         }
-        name = f"sweep-{options.file.stem}"
         folders = (Path("runs", name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
         self.folder = options.sweep_dir or next(folder for folder in folders if not self._difference(folder))
 
@@ -72,8 +75,10 @@ class Sweep:
             print(f"{self.file.metric} is not measured on the evaluation env: to rank by that, use eval_return_mean")
         if "early_terminate" in self.file.content:
             print("early_terminate needs a W&B server, so every trial runs to its end")
-        due = self._due()
-        with closing(Workers(self.script_path, min(self.options.jobs, self.count * self.options.seeds))) as workers:
+        due, jobs = self._due(), min(self.options.jobs, self.count * self.options.seeds)
+        with ExitStack() as stack:
+            workers = stack.enter_context(closing(Workers(self.script_path, jobs)))
+            stack.callback(self._save)
             while True:
                 while workers.has_room() and (job := next(due, None)):
                     trial, seed = job
@@ -83,30 +88,42 @@ class Sweep:
                     return
                 (trial, seed), outcome = workers.next_outcome()
                 trial.runs[seed] = outcome
-                self._save()
+                if time.perf_counter() >= self._next_save:  # a run that is not noted is found finished on resuming
+                    self._save()
                 if self._is_done(trial):
                     self.search.tell(trial.number, self._score(trial))
                     values = ", ".join(f"{name}={trial.values[name]}" for name in self._varied())
-                    print(f"trial {trial.number + 1}/{self.count}: {self._result(trial)} ({values})", flush=True)
+                    print(
+                        f"trial {trial.number + 1}/{self.count}: {self._result(trial)}{values and f' ({values})'}",
+                        flush=True,
+                    )
 
     def report(self) -> None:
-        done = [trial for trial in self.trials if self._is_done(trial)]
-        scored = [trial for trial in done if self._score(trial) is not None]
-        if not scored:
-            raise UserError(f"no trial finished; the first {self._result(done[0])}. Mend that, and add --retry-failed")
+        self._refuse_unless_scored()
+        scored = [trial for trial in self._done() if self._scores(trial)]
         ranked = sorted(scored, key=lambda trial: -self.file.sign * (self._score(trial) or 0))
         table = [["rank", "trial", self.file.metric, *self._varied()]]
         for rank, trial in enumerate(ranked[:ROWS_SHOWN], 1):
             cells = rank, trial.number + 1, self._result(trial), *(trial.values[name] for name in self._varied())
             table.append([str(cell) for cell in cells])
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        print("", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table), sep="\n")
-        if failed := len(done) - len(scored):
-            print(f"{failed} of {len(done)} trials failed: see {self.folder / STATE}")
+        print()
+        print_table(table)
+        self._tell_of_failures()
         program = ["python", self.script_path] if self.script_path else ["python", "-m", "a2c_vec"]
         command = [*program, *as_flags(self._settings(ranked[0].values))]
         quoted = subprocess.list2cmdline(command) if os.name == "nt" else shlex.join(command)
         print(f"\nThe best is in {self._trial_folder(ranked[0])}. To train it again:\n{quoted}")
+
+    def _done(self) -> list[Trial]:
+        return [trial for trial in self.trials if self._is_done(trial)]
+
+    def _refuse_unless_scored(self) -> None:
+        if not any(map(self._scores, done := self._done())):
+            raise UserError(f"no trial finished; the first {self._result(done[0])}. Mend that, and add --retry-failed")
+
+    def _tell_of_failures(self) -> None:
+        if failed := sum(not self._scores(trial) for trial in self._done()):
+            print(f"{failed} of {len(self._done())} trials failed: see {self.folder / STATE}")
 
     def _settings(self, values: dict[str, Any]) -> dict[str, Any]:
         swept = read_settings(self.args_class, values, str(self.options.file))
@@ -148,7 +165,9 @@ class Sweep:
                 self.search.tell(trial.number, self._score(trial))
 
     def _save(self) -> None:
-        write_json(self.folder / STATE, {"definition": self.definition, "trials": [asdict(t) for t in self.trials]})
+        started = time.perf_counter()
+        write_json(self.folder / STATE, {"definition": self.definition, "trials": [*map(vars, self.trials)]})
+        self._next_save = started + (time.perf_counter() - started) / SHARE_FOR_SAVING
 
     def _due(self) -> Iterator[tuple[Trial, str]]:
         """The runs still to do. A new trial is chosen only when a worker is free for it, from all results so far."""
@@ -197,6 +216,11 @@ class Sweep:
             hint = suggestion(self.file.metric, known) or f"choose from {', '.join(sorted(known))}"
             raise UserError(f"the runs give no metric {self.file.metric!r}: {hint}")
         return f"failed: it gave no {self.file.metric}"
+
+
+def print_table(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), sep="\n")
 
 
 def _find_program(program: str | None, sweep_file: Path) -> str | None:

@@ -1,6 +1,7 @@
-"""Processes that each train run after run, so that only their first pays for imports."""
+"""Processes that each train run after run, so that only their first pays for imports and recordings."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -75,10 +76,14 @@ def _serve(connection: Any, script_path: str | None, siblings: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # between runs; the sweep ends its workers
     os.environ["LOCAL_WORLD_SIZE"] = str(siblings)  # as under torchrun, each takes its share of the cores
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    from a2c_tools.script import load_script  # it can take seconds, in which Ctrl-C is already ignored
+    from a2c_runtime.capture.library import keeping_recordings  # seconds, in which Ctrl-C is already ignored
+    from a2c_tools.script import load_script
 
     script = load_script(script_path)
-    with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
+    with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt), keeping_recordings():
+        connection.send(_train(script, connection.recv()))
+        gc.collect()
+        gc.freeze()  # going through all that is imported takes as long as a short run
         while True:
             connection.send(_train(script, connection.recv()))
 

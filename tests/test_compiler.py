@@ -148,3 +148,30 @@ def test_runs_that_differ_in_a_coefficient_share_machine_code(monkeypatch):
     compiled(lambda x: 0.3 * x.tanh(), torch.ones(5))
     monkeypatch.setattr(objects, "_object_file", None)
     torch.testing.assert_close(*compiled(lambda x: 0.7 * x.tanh(), torch.ones(5)))
+
+
+@pytest.mark.parametrize("rows", [9, 80])
+def test_threads_share_the_long_loops_of_a_batch_too_small_for_tiles(rows):
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(3, 24, 5, 2), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(24 * 11 * 11, 100)
+    network, images = torch.nn.Sequential(*layers), torch.randn(rows, 3, 26, 26)
+    weights, picks = list(network.parameters()), torch.arange(rows)
+
+    def descend(images, picks):
+        gradients = torch.autograd.grad(network(images[picks]).square().mean(), weights)
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.data.sub_(gradient)
+
+    def weights_after(step, picks):
+        before = [weight.detach().clone() for weight in weights]
+        step(images, picks)
+        after = [weight.detach().clone() for weight in weights]
+        torch._foreach_copy_([weight.data for weight in weights], before)
+        return after
+
+    alone, shared = (Compiled(descend, images, picks, threads=threads) for threads in (1, 3))
+    assert sum(step.is_worth_threads and step.tile_size == 1 for step in shared.runner.plan.steps) >= 5
+    torch.testing.assert_close(weights_after(alone, picks), weights_after(descend, picks), rtol=1e-4, atol=1e-5)
+    for _ in range(6):  # helpers wake once calls have come in a row
+        torch.testing.assert_close(weights_after(shared, picks), weights_after(alone, picks), rtol=0, atol=0)
+    torch.testing.assert_close(weights_after(shared, picks + 1), [w.detach() for w in weights], rtol=0, atol=0)

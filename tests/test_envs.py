@@ -233,7 +233,7 @@ def test_auto_leaves_cores_that_other_programs_hold(monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(backends, "cores", lambda: 2)
     monkeypatch.setattr(machine, "_allowed", lambda: {0, 2})
-    monkeypatch.setattr(probe, "try_out", lambda recipe, timing=False: probe.Findings("", 1e-3, 0, False))
+    monkeypatch.setattr(probe._Clock, "means", lambda *_: (1e-3, 0))
     clock = SimpleNamespace(perf_counter=itertools.count().__next__, process_time=lambda: 0, sleep=lambda _: None)
     monkeypatch.setattr(machine, "time", clock)
     for held, backend in (0, "sync"), (1, "pool"):  # core 1 is not one of ours

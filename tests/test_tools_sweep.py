@@ -13,7 +13,7 @@ from commands import ROOT, contents, flags, launch, output_of, read, refusal, to
 pytest.importorskip("optuna")
 
 from a2c_tools.sweep_file import read_sweep_file  # noqa: E402
-from a2c_tools.sweep_search import Search  # noqa: E402
+from a2c_tools.sweep_search import search_for  # noqa: E402
 
 
 def write_sweep(parameters, **entries):
@@ -28,7 +28,7 @@ def trials():
 
 
 def draws(parameters, count, score=lambda values: 0.0, **entries):
-    search, drawn = Search(read_sweep_file(write_sweep(parameters, **entries)), 0), []
+    search, drawn = search_for(read_sweep_file(write_sweep(parameters, **entries)), 0), []
     for number in range(count):
         drawn.append(search.values(search.ask()))
         search.tell(number, score(drawn[-1]))
@@ -117,7 +117,7 @@ def test_a_trial_that_kills_its_process_is_recorded_and_a_target_ends_the_sweep(
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGTERM")
 def test_a_sweep_that_is_stopped_goes_on_with_the_same_trials():
     parameters = {"gamma": {"min": 0.9, "max": 1.0}}
-    expected = Search(read_sweep_file(write_sweep(parameters, method="random")), 1)
+    expected = search_for(read_sweep_file(write_sweep(parameters, method="random")), 1)
     argv = "sweep", "sweep.yaml", "--count", "3", "--jobs", "1", *flags(total_timesteps=30_000, log_every=500)
     process, log = launch("-m", "a2c_tools", *argv), Path("runs/sweep-sweep/trial-002/seed-1/metrics.jsonl")
     while not (log.exists() and log.stat().st_size):

@@ -309,3 +309,18 @@ def test_more_minibatches_than_steps_is_refused_before_a_folder_is_made():
 def test_a_network_too_large_for_memory_gets_one_line():
     with pytest.raises(UserError, match="out of memory"):
         train(Cue, network=lambda *_: nn.Linear(2**25, 2**25))
+
+
+@pytest.mark.parametrize("algo", ["a2c", "ppo"])
+def test_values_from_acting_are_those_of_a_pass_of_their_own(algo, monkeypatch):
+    def run():
+        stored = []
+        result = train(None, lambda run: stored.append(run.rollout.judged), shared_backbone=True, **settings)
+        return weights(result), stored[-1] is not None
+
+    settings = dict(algo=algo, total_timesteps=400, update_epochs=1, learning_rate=1e-3, runner="eager")
+    from_acting, was_stored = run()
+    monkeypatch.setattr(a2c_vec.Agent, "shares_trunk", property(lambda _: False, lambda *_: None), raising=False)
+    apart, was_stored_again = run()
+    assert was_stored and not was_stored_again
+    torch.testing.assert_close(from_acting, apart, rtol=0, atol=1e-5)

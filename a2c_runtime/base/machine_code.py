@@ -3,7 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite
@@ -43,6 +43,7 @@ def foreign(function: int) -> Any:
     return run
 
 
+@lru_cache(maxsize=32)
 def loaded(code: bytes) -> Any:
     """An engine whose functions can be called for as long as it lives."""
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())

@@ -2,14 +2,11 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from a2c_runtime.base.machine_code import Call, Scratch, loaded
-
-_loaded = lru_cache(maxsize=8)(loaded)
 
 
 class Tile(NamedTuple):
@@ -45,7 +42,7 @@ class Steps:
         self._portable, self._memory = portable, [_own(content) for content in portable.memory]
         self._slots = (ctypes.c_int64 * len(self._memory))(*(array.ctypes.data for array in self._memory))
         self._fault, self._calls = self._memory[portable.fault], list[tuple[Callable[[], None], bool]]()
-        engine, scratch, count = _loaded(portable.code), Scratch(portable.scratch_bytes), 0
+        engine, scratch, count = loaded(portable.code), Scratch(portable.scratch_bytes), 0
         for part in portable.parts:
             if isinstance(part, Slots):
                 arrays = ([self._memory[slot][rows.start : rows.stop] for slot in slots] for slots in part)

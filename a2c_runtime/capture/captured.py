@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from a2c_runtime.base.trees import leaves
+from a2c_runtime.capture import library
 from a2c_runtime.capture.calls.helpers import Helpers
 from a2c_runtime.capture.draws import Draws
 from a2c_runtime.capture.effects import Effect, already_done, current
@@ -74,7 +75,7 @@ class Capturer:
         """How each function that has been called runs."""
         report: dict[str, dict[str, Any]] = {}
         for function in self.functions:
-            if function.recordings or self.runner == "eager":
+            if function.recordings or function.taken_over or self.runner == "eager":
                 report[function.name + "'" * sum(name.rstrip("'") == function.name for name in report)] = (
                     function.report()
                 )
@@ -136,7 +137,7 @@ class Captured:
         self.name = getattr(function, "__name__", type(function).__name__)
         self.is_eager, self.reason = owner.runner == "eager", ""
         self.replays: list[Replay] = []  # the one that was used last comes first
-        self.recordings = self._warm_up_calls = 0
+        self.recordings = self.taken_over = self._warm_up_calls = 0
         self._variables: set[Variable] = set()
 
     def __call__(self, *arguments: Any) -> Any:
@@ -150,7 +151,9 @@ class Captured:
                 return result
             if replay.runner.effects_done:
                 return self.finish(replay, arguments)
-        return self._eagerly(arguments) if self.is_eager else self._recorded(arguments)
+        if self.is_eager:
+            return self._eagerly(arguments)
+        return self(*arguments) if self._takes_over(arguments) else self._recorded(arguments)
 
     def finish(self, abandoned: Replay, arguments: tuple) -> Any:
         """The call that a replay gave up on, without repeating the effects that it had."""
@@ -168,6 +171,26 @@ class Captured:
     def _eagerly(self, arguments: tuple) -> Any:
         with Draws():
             return self.function(*arguments)
+
+    def _takes_over(self, arguments: tuple) -> bool:
+        """An earlier run's recording. Not if one is at hand that should have served, and has not."""
+        if self.owner.runner != "onnx" or not library.is_open() or self._variables:
+            return False
+        if any(replay.suits(arguments) and not replay.changed() for replay in self.replays):
+            return False
+        started = time.perf_counter()
+        replay = library.take_over(self.roots, arguments, self.function, self.owner.make_runner)
+        if is_usable := bool(replay and replay.suits(arguments) and not replay.changed()):
+            self.taken_over += 1
+            self._use(replay)  # type: ignore[arg-type]
+        self.owner.seconds += time.perf_counter() - started
+        return is_usable
+
+    def _use(self, replay: Replay) -> None:
+        self._warm_up_calls, self.replays = 0, [replay, *self.replays[: MOST_REPLAYS - 1]]
+        self._note(replay.writes)
+        if replay.runner.torch_calls:
+            self.owner.on_torch_work()
 
     def _recorded(self, arguments: tuple) -> Any:
         """An ordinary call, from which a replay is made if all goes well."""
@@ -208,10 +231,8 @@ class Captured:
         replay = Replay(
             take, watch, sorted(variables, key=lambda x: str(getattr(x, "name", x))), self.owner.make_runner
         )
-        self._warm_up_calls, self.replays = 0, [replay, *self.replays[: MOST_REPLAYS - 1]]
-        self._note(replay.writes)
-        if replay.runner.torch_calls:
-            self.owner.on_torch_work()
+        self._use(replay)
+        library.keep(self.roots[0], replay)
         result, replay.first_result = replay.first_result, None
         return result
 

@@ -1,5 +1,6 @@
 """One recording made ready to stand in for calls, with all that has to hold for it to be right."""
 
+import copy
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
@@ -16,7 +17,7 @@ from a2c_runtime.capture.python_state import Watch, tensor_test
 from a2c_runtime.capture.recording import FROM_TENSOR, Recorder
 from a2c_runtime.capture.results import ResultPool
 from a2c_runtime.capture.signature import packer, unpacker
-from a2c_runtime.capture.take import Take, Variable
+from a2c_runtime.capture.take import Take, Variable, write_to
 
 MISSED: Any = object()  # what a replay returns when the call is not one for it
 
@@ -41,9 +42,8 @@ class Replay:
             expected = [_as_tensor(x, y) for x, y in zip(real.outputs(), take.outputs(), strict=True)]
             shapes = [(value.shape, value.dtype) for value in program.results]
             devices = [x.device for x in expected if x is not None]
-            self.results = ResultPool(
-                lambda: [torch.empty(s, dtype=t, device=d) for (s, t), d in zip(shapes, devices, strict=True)]
-            )
+            self._blank = lambda: [torch.empty(s, dtype=t, device=d) for (s, t), d in zip(shapes, devices, strict=True)]
+            self.results = ResultPool(self._blank)
             results = self._checked(real, take, [x for x in expected if x is not None], restore)
         except BaseException:
             restore()
@@ -59,6 +59,28 @@ class Replay:
         self.arguments = map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, take.arguments)
         self._grads = {parameter: None if grad is None else grad.detach() for parameter, grad in take.old_grads.items()}
         self._order: list[Variable] = [*take.positions, *take.places]
+        self._write_lines, self._generators = take.recorder.write_lines, take.recorder.generators
+        has_grads = take.new_grads or any(grad is not None for grad in self._grads.values())
+        writes_argument = any(isinstance(program.inputs[value], int) for value in program.writes)
+        self.can_move = self._device.type == "cpu" and not (self.variables or has_grads or writes_argument)
+
+    def suits(self, arguments: tuple) -> bool:
+        tensors = self.unpack(arguments)
+        return tensors is not None and self.is_alike(*tensors)
+
+    def moved(
+        self, function: Callable, arguments: tuple, program: Program, watch: Watch, pairs: dict, runner: Callable
+    ) -> "Replay":
+        """The same for other objects, which `program` and `watch` are of. `pairs` has each by the earlier one's id."""
+        replay, take = copy.copy(self), Take(function, arguments, Recorder(self._device))
+        take.tensors = [x for x in leaves(arguments) if isinstance(x, Tensor)]
+        take.old_grads = replay._grads = {pairs.get(id(parameter), parameter): None for parameter in self._grads}
+        take.recorder.generators = self._generators
+        replay._function, replay.program, replay._identity, replay.watch = function, program, _identity(program), watch
+        replay.runner, replay.results = runner(program, take), ResultPool(self._blank)
+        replay.changed, replay.unpack = watch.test(), unpacker(take)
+        replay.writes = [write_to(program.inputs[value], False, self._write_lines[value]) for value in program.writes]
+        return replay
 
     def __call__(self, arguments: tuple) -> Any:
         tensors = self.unpack(arguments)

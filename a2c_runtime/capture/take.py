@@ -31,6 +31,10 @@ class Write(NamedTuple):
     update: int = 0
 
 
+def write_to(tensor: Any, is_argument: bool, line: str) -> Write:
+    return Write(weakref.ref(tensor), StorageWeakRef(tensor.untyped_storage()), is_argument, line)
+
+
 class Take:
     """The program's arguments are the tensors and variables among the leaves, then the places, then the gradients."""
 
@@ -76,9 +80,7 @@ class Take:
             position = recorder.arguments.get(value)
             tensor = recorder.memories.inputs[value] if position is None else self.tensors[position]
             if not any(tensor is grad for grad in self.old_grads.values()):
-                writes.append(
-                    Write(weakref.ref(tensor), StorageWeakRef(tensor.untyped_storage()), position is not None, line)
-                )
+                writes.append(write_to(tensor, position is not None, line))
         return writes
 
     def program(self) -> Program:

@@ -100,6 +100,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
 
 
+@functools.cache  # as the code that is running does not change
 def provenance(script: Path) -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for package in ("a2c-vec", "torch", "gymnasium", "numpy", "onnxruntime", "numba"):

@@ -46,14 +46,14 @@ _HOLDERS: tuple[type, ...] = (
 _ONLY_ATTRIBUTES = (types.SimpleNamespace, types.ModuleType, BaseException, *VALUES)
 _READ_ANY_ATTRIBUTE = (getattr, hasattr, setattr, delattr, vars, dir, operator.attrgetter, operator.methodcaller)
 _COPIERS = ("__reduce_ex__", "__reduce__", "__getstate__")
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 def is_a(thing: Any, kinds: Any) -> bool:
     return issubclass(type(thing), kinds)  # isinstance may run a __class__ property
 
 
-def _table_of(thing: Any) -> dict:
+def table_of(thing: Any) -> dict:
     return places.attributes(thing) if type(thing).__dictoffset__ else {}
 
 
@@ -117,7 +117,7 @@ class Reach:
             self._watch_class_of(thing)
             return self.know(cls, cls.__name__)
         elif not hasattr(type(inherited), "__set__"):
-            table = _table_of(thing)
+            table = table_of(thing)
             if known and cls.__dictoffset__ and (name in table or inherited is ABSENT or not is_a(thing, Tensor)):
                 self.watch(Entry, self._attributes(thing), name, label)
             if name in table:
@@ -129,7 +129,7 @@ class Reach:
                 return found
             if cls is types.ModuleType:
                 return self._give_up(self.watch(Entry, table, "__getattr__", label))
-        elif known and name in _table_of(thing):  # a descriptor may keep its value under its own name
+        elif known and name in table_of(thing):  # a descriptor may keep its value under its own name
             self.escape(self.watch(Entry, self._attributes(thing), name, label))
         return self._give_up(inherited, thing)
 
@@ -160,10 +160,10 @@ class Reach:
         return self._give_up(container)
 
     def has(self, thing: Any, name: str) -> bool:
-        table = _table_of(thing)
+        table = table_of(thing)
         if name in table or any(name in vars(base) for base in type(thing).__mro__):
             return True
-        return is_a(thing, nn.Module) and any(name in table.get(kind, ()) for kind in _MODULE_TABLES)
+        return is_a(thing, nn.Module) and any(name in table.get(kind, ()) for kind in MODULE_TABLES)
 
     def attribute_of_any(self, name: str, may_be_absent: bool = False) -> None:
         """For a holder that is not known by name, and so is a temporary or has escaped."""
@@ -190,13 +190,13 @@ class Reach:
         if not is_a(module, nn.Module):
             return ABSENT
         if self.class_attribute(type(module), "__getattr__") is nn.Module.__getattr__:
-            for kind in _MODULE_TABLES:
-                if name in _table_of(module).get(kind, ()):
+            for kind in MODULE_TABLES:
+                if name in table_of(module).get(kind, ()):
                     table = self.attribute(module, kind)
                     return self.watch(Entry, table, name, label) if id(table) in self.known else table[name]
         if id(module) in self.known:
-            for kind in _MODULE_TABLES:
-                if is_a(table := self.attribute(module, kind) if kind in _table_of(module) else None, dict):
+            for kind in MODULE_TABLES:
+                if is_a(table := self.attribute(module, kind) if kind in table_of(module) else None, dict):
                     self.escape(self.watch(Entry, table, name, label))
         return ABSENT
 
@@ -208,11 +208,11 @@ class Reach:
     def _attributes(self, thing: Any) -> dict:
         if id(thing) in self.known and (id(thing), places.attributes) not in self.places:
             name = f"vars({self.names[id(thing)]})"
-            self.know(_table_of(thing), name)
+            self.know(table_of(thing), name)
             if type(thing) is not types.ModuleType:
                 self._watch_class_of(thing)
                 self.watch(Fact, thing, places.attributes, name)
-        return _table_of(thing)
+        return table_of(thing)
 
     def _watch_class_of(self, thing: Any) -> None:
         if id(thing) in self.known and is_mutable(type(thing)) and not is_a(thing, Tensor):
@@ -316,7 +316,7 @@ class Reach:
             return [self.watch(Fact, thing, weakref.ref.__call__, name)]
         if issubclass(cls, _HOLDERS) or cls is _CACHED_FUNCTION:
             held = gc.get_referents(thing)
-            own = _table_of(thing)
+            own = table_of(thing)
             return [part for part in held if part is not own and not (is_a(part, type) and "lru" in part.__name__)]
         is_link = cls.__name__ == "_lru_list_elem"  # its cache lists what it holds
         if c_bases(cls) and not is_link and not issubclass(cls, (*_ONLY_ATTRIBUTES, types.FunctionType)):
@@ -371,7 +371,7 @@ def _name_of_item(holder: str, key: Any) -> str:
     if holder.startswith("vars(") and holder.endswith(")"):
         return f"{holder[5:-1]}.{key}"
     path, _, last = holder.rpartition(".")
-    return f"{path}.{key}" if last in _MODULE_TABLES else f"{holder}[{key!r}]"
+    return f"{path}.{key}" if last in MODULE_TABLES else f"{holder}[{key!r}]"
 
 
 @cache

@@ -3,7 +3,7 @@
 import gc
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import CodeType, FrameType
 from typing import Any
@@ -172,19 +172,20 @@ class Watch:
     def __init__(self, function: Callable[..., Any], *context: Any) -> None:
         self.objection: str | None = None  # why the call can never be replayed
         self.wrote: str | None = None  # what this call changed
-        self._roots = function, *context
+        self.roots = function, *context
         self._places: dict[tuple[int, Any], Place] = {}
+        self.known: dict[int, Any] = {}  # the long-lived objects that the call reached, by id
         self._hooks_matter = True
 
     @contextmanager
     def following(self) -> Iterator[None]:
         tracer = _Tracer()
-        self._places = tracer.reach.places
+        self._places, self.known = tracer.reach.places, tracer.reach.known
         tracer.frame = sys._getframe(2)
         try:
             for name, setting in _SETTINGS.items():
                 tracer.reach.watch(Setting, None, setting, name)
-            for root in self._roots:
+            for root in self.roots:
                 tracer.reach.escape(tracer.reach.know(root, type(root).__name__.lower()))
         except Exception as error:
             tracer.failed(error)
@@ -222,6 +223,17 @@ class Watch:
     @property
     def places(self) -> set[Place]:
         return set(self._watched())
+
+    @property
+    def all_places(self) -> Collection[Place]:
+        return self._places.values()
+
+    def moved(self, roots: Sequence[Any], places: Iterable[Place]) -> "Watch":
+        """The watch that the same call would have left on other objects, given their places."""
+        watch = Watch(*roots)
+        watch._places = {(id(place.holder), place.key): place for place in places}
+        watch._hooks_matter = self._hooks_matter
+        return watch
 
     def _watched(self) -> list[Place]:
         return [place for place in self._places.values() if self._hooks_matter or place.key is not tensors.hooks]

@@ -10,6 +10,7 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator
 from enum import Enum
+from functools import lru_cache
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -133,9 +134,7 @@ def compile_for_cpu(function: Callable, arguments: tuple) -> MachineCode:
     path = cache_dir() / "native" / key
 
     if stored := read_cache_entry(path):
-        if stored[0]:  # the slow part of Numba's start-up, which plain arithmetic does not need
-            context.refresh()
-        return _machine_code(CompileResult._rebuild(context, *pickle.loads(stored[1:])))
+        return _loaded(stored)
 
     # Counting references to each env's rows costs more than simple physics, so only code that makes arrays pays it.
     try:
@@ -145,6 +144,13 @@ def compile_for_cpu(function: Callable, arguments: tuple) -> MachineCode:
     if linker.cacheable and not compiled.library.has_dynamic_globals:
         write_cache_entry(path, bytes([allocates]) + serialize.dumps(compiled._reduce()))
     return _machine_code(compiled)
+
+
+@lru_cache(maxsize=8)
+def _loaded(stored: bytes) -> MachineCode:
+    if stored[0]:  # the slow part of Numba's start-up, which plain arithmetic does not need
+        cpu_target.target_context.refresh()
+    return _machine_code(CompileResult._rebuild(cpu_target.target_context, *pickle.loads(stored[1:])))
 
 
 def _machine_code(compiled: Any) -> MachineCode:
