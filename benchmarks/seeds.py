@@ -5,6 +5,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 
 from a2c_runtime.base.machine import cores
 from a2c_runtime.settings.flags import as_flags
@@ -34,7 +35,7 @@ def agent(quick: bool) -> SeedSuite:
     """The default run as a whole process, with and without the tracking that `wandb agent` turns on, offline."""
     flags = {f"{OURS} first": [], OURS: [], f"{OURS} --track": ["--track"]}  # the first fills the cache
     cells = {"CartPole-v1": [Contender(name, "seeds:one_process", {"flags": own}) for name, own in flags.items()]}
-    return SeedSuite(cells, ["seconds"], seeds=range(1 if quick else 3), timed=True, resumable=False)
+    return SeedSuite(cells, ["process_seconds"], seeds=range(1 if quick else 3), timed=True, resumable=False)
 
 
 def grid_speed(workload: Workload, seeds: int, steps: int, episodes: int) -> Sample:
@@ -55,5 +56,6 @@ def grid_speed(workload: Workload, seeds: int, steps: int, episodes: int) -> Sam
 
 def one_process(flags: list[str], seed: int) -> Sample:
     command = [sys.executable, str(ROOT / "a2c_vec.py"), f"--seed={seed}", "--quiet", *flags]
+    started = time.perf_counter()
     subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"WANDB_MODE": "offline"})
-    return {}
+    return {"process_seconds": time.perf_counter() - started}
