@@ -42,6 +42,8 @@ class Args(RunArgs):
 
     hidden_sizes: tuple[Count, ...] = (64, 64)
     """widths of the hidden layers"""
+    layer_norm: bool = False
+    """normalise the hidden layers, and give them SiLU in place of tanh"""
     shared_backbone: bool = False
     """give actor and critic the same hidden layers; they always share a CNN"""
     memory: Literal["none", "gru", "lstm"] = "none"
@@ -95,6 +97,8 @@ class Args(RunArgs):
     """the learning rate"""
     critic_learning_rate: Weight | None = None
     """the learning rate of the layers that only the critic uses; by default, learning_rate"""
+    weight_decay: Weight = 0.0
+    """shrink weight matrices by this times the learning rate at each step, as AdamW does"""
     anneal_lr: bool = True
     """lower the learning rates linearly to 0"""
     max_grad_norm: Positive = 0.5
@@ -105,12 +109,18 @@ class Args(RunArgs):
         "reinforce": dict(optimizer="adam", learning_rate=3e-3, advantage="monte-carlo"),
     }
     image_defaults: ClassVar = {"learning_rate": 3e-4}  # a CNN diverges at the rate that suits a small network
-    only_with: ClassVar = {  # so that a run can say when a flag has no effect
-        **dict.fromkeys(["clip_coef", "final_clip_coef", "clip_vloss", "target_kl"], {"algo": "ppo"}),
-        **dict.fromkeys(["log_std", "noise_correlation"], {"continuous_actions": True}),
-        "gae_lambda": {"advantage": "gae", "value_target": "gae"},
-        "n_step": {"advantage": "n-step", "value_target": "n-step"},
-    }
+
+    def derived_defaults(self, env: rt.EnvFacts) -> dict[str, Any]:
+        """What takes the place of those defaults once the env is known, unless there is a preset."""
+        if env.has_images or self.memory != "none" or self.algo == "reinforce":
+            return {}
+        is_ppo, batch = self.algo == "ppo", min(4096, 2 ** round(math.log2(4 * math.sqrt(self.total_timesteps))))
+        own = dict(num_steps=max(16, batch // self.num_envs), learning_rate=1e-3) if is_ppo else {}
+        if not env.continuous_actions:
+            return own | dict(ent_coef=0.01)
+        rate = float(f"{(1e-3 if is_ppo else 7e-4) * min(1, 24 / env.observation_size) ** (1 / 3):.2g}")
+        network = dict(hidden_sizes=(128, 128), layer_norm=True, log_std=-0.8, weight_decay=0.2 if is_ppo else 0.1)
+        return dict(num_steps=16) | own | network | dict(learning_rate=rate, gae_lambda=0.9)
 
 
 # The agent
@@ -122,13 +132,15 @@ def initialised(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2), bias_s
     return layer
 
 
-def mlp(size: int, hidden_sizes: tuple[int, ...]) -> nn.Sequential:
+def mlp(size: int, hidden_sizes: tuple[int, ...], layer_norm: bool = False) -> nn.Sequential:
     layers = []
     for before, after in pairwise((size, *hidden_sizes)):
         # With few inputs, the usual gain leaves tanh nearly linear, and with no bias the network is an odd function,
         # which values seldom are. Either one slows the critic enough to mislead the actor.
         gain = math.sqrt(max(2, after / before))
         layers += [initialised(nn.Linear(before, after), gain, bias_std=0.5), nn.Tanh()]
+        if layer_norm:
+            layers[-1:] = [nn.LayerNorm(after, elementwise_affine=False), nn.SiLU()]
     return nn.Sequential(*layers)
 
 
@@ -152,11 +164,11 @@ class Network(nn.Module):
         hidden = args.hidden_sizes if observations.vector_size else ()  # a CNN has its own hidden layer
         shared, separate = (hidden, ()) if args.shared_backbone else ((), hidden)
         middle, last = (size, *shared)[-1], (size, *hidden)[-1]
-        self.backbone = mlp(size, shared)
-        self.actor = mlp(middle, separate).append(initialised(nn.Linear(last, actions.output_size), gain=0.01))
-        self.critic = None
+        self.backbone = mlp(size, shared, args.layer_norm)
+        self.actor, self.critic = mlp(middle, separate, args.layer_norm), None
+        self.actor.append(initialised(nn.Linear(last, actions.output_size), gain=0.01))
         if args.algo != "reinforce":
-            self.critic = mlp(middle, separate).append(initialised(nn.Linear(last, 1), gain=1.0))
+            self.critic = mlp(middle, separate, args.layer_norm).append(initialised(nn.Linear(last, 1), gain=1.0))
 
     def forward(self, obs: rt.Features) -> tuple[Tensor, Tensor | None]:
         seen = [network(image) for network, image in zip(self.cnns, obs.images, strict=True)]
@@ -386,6 +398,7 @@ class Optimizer(nn.Module):
         critic_rate = args.learning_rate if args.critic_learning_rate is None else args.critic_learning_rate
         for (name, p), change in zip(named.items(), changes, strict=True):
             if p.grad is not None:  # or it is frozen
+                change = change.view_as(p) + args.weight_decay * p if args.weight_decay and p.ndim > 1 else change
                 p.sub_(change.view_as(p) * (rate_factor * (critic_rate if "critic" in name else args.learning_rate)))
 
 

@@ -14,11 +14,13 @@ from a2c_runtime.run.env_sources import EnvSource
 from a2c_runtime.run.ranks import Ranks
 from a2c_runtime.run.run import Callback, Result, Run
 from a2c_runtime.settings.flags import run_command
+from a2c_runtime.settings.schema import EnvFacts
 
 __all__ = [
     "Actions",
     "Callback",
     "Distribution",
+    "EnvFacts",
     "EnvSource",
     "Features",
     "Observations",

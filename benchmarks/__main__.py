@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from a2c_runtime.errors import UserError
-from benchmarks import edits, godot, learning, memory, native, real_work, seeds, speed, sweep
+from benchmarks import defaults, edits, godot, learning, memory, native, real_work, seeds, speed, sweep
 from benchmarks.results import Results
 from benchmarks.suite import RoundSuite, SeedSuite
 from benchmarks.tables import tables
@@ -16,7 +16,17 @@ BUILDERS: list[Callable[[bool], RoundSuite | SeedSuite]] = [
     *(speed.core, speed.envs, speed.jax, speed.gae, speed.ranks, speed.startup, speed.growth, speed.cuda),
     *(learning.default, learning.scores, learning.untuned, learning.solve, learning.spaces, learning.studies),
     *(real_work.work, real_work.products, edits.edits, native.native, memory.memory, memory.recall),
-    *(learning.pixels, learning.graphs, godot.godot, sweep.sweep, seeds.seeds, seeds.agent),
+    *(
+        defaults.mujoco,
+        defaults.short,
+        defaults.sparse,
+        learning.pixels,
+        learning.graphs,
+        godot.godot,
+        sweep.sweep,
+        seeds.seeds,
+        seeds.agent,
+    ),
 ]
 SUITES = {build.__name__: build for build in BUILDERS}
 GPU_SUITES = ["cuda", "graphs"]

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 import a2c_vec
+from a2c_runtime.capture.library import keeping_recordings
 from a2c_runtime.settings.flags import as_flags
 from a2c_runtime.settings.resolving import resolve
 from benchmarks import scoring
@@ -48,7 +49,7 @@ def as_args(workload: Workload) -> dict[str, Any]:
         **({} if workload.memory == "none" else {"hidden_sizes": (width,), "memory_size": width}),
         "update_epochs": workload.update_epochs,
         "num_minibatches": workload.num_minibatches,
-        "optimizer": "adam",
+        **{"optimizer": "adam", "log_std": 0.0, "weight_decay": 0.0, "layer_norm": False, "final_ent_coef": None},
         **dict.fromkeys(["preset", "norm_obs", "norm_reward", "norm_adv"], False),
         "device": "cpu",
     }
@@ -125,10 +126,20 @@ def preset_score(budget: int, **args: Any) -> Sample:
     return final_score(total_timesteps=min(budget, resolved(**args).total_timesteps), **args)
 
 
-def own_score(env_id: str, **args: Any) -> Sample:
+def own_score(env_id: str, episodes: int = 0, **args: Any) -> Sample:
     """The run's own final evaluation, which has its action masks and Atari preprocessing."""
-    result = train(env_id=env_id, eval_episodes=scoring.EPISODES.get(env_id, 100), threads=1, **args)
+    result = train(env_id=env_id, eval_episodes=episodes or scoring.EPISODES.get(env_id, 100), threads=1, **args)
     return {"score": result.summary["eval_return_mean"], "steps": result.summary["steps"]}
+
+
+def gains(env_id: str, best: float, seed: int, **args: Any) -> Sample:
+    """Of ten seeds from `seed` on, as shares of what the best policy gains over a random one."""
+    random = scoring.random_score(env_id, seed)["score"]
+    with keeping_recordings():
+        scores = [own_score(env_id, seed=seed + n, preset=False, **args)["score"] for n in range(10)]
+    shares = (np.array(scores) - random) / (best - random)
+    summary = {"seeds_past_80_percent": int((shares >= 0.8).sum()), "median_gain": np.median(shares)}
+    return summary | {"worst_gain": shares.min(), "gains": list(shares.round(3))}
 
 
 def history(**args: Any) -> tuple[Any, np.ndarray, np.ndarray]:

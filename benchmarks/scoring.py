@@ -8,6 +8,7 @@ import gymnasium as gym
 FIRST_EVALUATION_SEED = 1_000_000
 TIME_LIMITS = {"CliffWalking-v1": 200}  # it has none, so a lost greedy policy would never finish
 EPISODES = {"Blackjack-v1": 10_000, "ALE/Pong-v5": 10}  # a hand says almost nothing; a game is long
+EPISODES |= {"FrozenLake-v1": 1000, "FrozenLake8x8-v1": 500, "MiniGrid-Empty-5x5-v0": 20}
 
 
 def make_env(env_id: str) -> gym.Env:

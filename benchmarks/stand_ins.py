@@ -1,5 +1,6 @@
-"""Envs that stand for two kinds of real work: a simulator that takes uneven time, and small pictures."""
+"""Envs that stand for kinds of real work: a simulator that takes uneven time, small pictures, and sparse rewards."""
 
+import math
 import time
 from typing import Any
 
@@ -44,5 +45,46 @@ class Catch(gym.Env):
         return picture
 
 
+class Rooms(gym.Env):
+    """Two rooms with a door between them. It starts in a corner of one, and the far corner of the other pays 1."""
+
+    WIDTH, HEIGHT, WALL, DOOR = 9, 5, 4, 2
+    observation_space = gym.spaces.MultiDiscrete([WIDTH, HEIGHT])
+    action_space = gym.spaces.Discrete(4)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.place = 0, 0
+        return np.array(self.place), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        right, down = ((1, 0), (0, 1), (-1, 0), (0, -1))[action]
+        x, y = self.place[0] + right, self.place[1] + down
+        if 0 <= x < self.WIDTH and 0 <= y < self.HEIGHT and (x != self.WALL or y == self.DOOR):
+            self.place = x, y
+        has_arrived = self.place == (self.WIDTH - 1, self.HEIGHT - 1)
+        return np.array(self.place), float(has_arrived), has_arrived, False, {}
+
+
+class Goal(gym.Env):
+    """A point in a square, steered by its velocity, earns 1 for coming near a goal that is somewhere new each time."""
+
+    observation_space = gym.spaces.Box(-1, 1, (4,))
+    action_space = gym.spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.state = self.np_random.uniform(-1, 1, 4).astype(np.float32)
+        return self.state, {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        (x, y, *goal), (right, up) = self.state.tolist(), action.tolist()
+        place = [min(1.0, max(-1.0, value)) for value in (x + 0.1 * right, y + 0.1 * up)]
+        self.state, has_arrived = np.array([*place, *goal], np.float32), math.dist(place, goal) < 0.15
+        return self.state, float(has_arrived), has_arrived, False, {}
+
+
+gym.register("Rooms-v0", f"{__name__}:Rooms", max_episode_steps=100)
+gym.register("Goal-v0", f"{__name__}:Goal", max_episode_steps=60)
 gym.register("Uneven-v0", f"{__name__}:Uneven", max_episode_steps=500)
 gym.register("Catch-v0", f"{__name__}:Catch")

@@ -30,8 +30,8 @@ from a2c_runtime.run.env_sources import (
 from a2c_runtime.run.generators import own_generators
 from a2c_runtime.run.progress import Progress
 from a2c_runtime.run.ranks import Ranks
-from a2c_runtime.settings.resolving import notes, resolve
-from a2c_runtime.settings.schema import RunArgs
+from a2c_runtime.settings.resolving import derive, notes, resolve
+from a2c_runtime.settings.schema import EnvFacts, RunArgs
 from a2c_runtime.spaces import action_groups, parts_of, storage_dtype
 
 WEIGHTS, ENVS, GLOBAL, EVALUATION = 0, 1, 3, 4  # the streams that a seed is split into
@@ -115,16 +115,10 @@ def open_setup(
         _try_evaluation(args, evaluation, envs)
         envs = open_envs()
     args.num_envs = envs.vector_env.num_envs
-    parts = parts_of(envs.vector_env.single_observation_space, "observation")
-    if has_images := any(image_layout(part.space) for part in parts):
-        vars(args).update(resolved.for_images)
+    facts = _facts_of(envs)
+    derived = derive(resolved, facts)
     torch.default_generator.manual_seed(derived_seed(args.seed, WEIGHTS))
-    lines = notes(
-        args,
-        resolved,
-        has_images,
-        continuous_actions=any(not group.options for group in action_groups(envs.vector_env.single_action_space)),
-    )
+    lines = notes(args, resolved, facts.has_images, derived, continuous_actions=facts.continuous_actions)
     return Setup(
         created,
         args,
@@ -140,6 +134,12 @@ def open_setup(
         evaluation,
         seed,
     )
+
+
+def _facts_of(envs: Envs) -> EnvFacts:
+    spaces = [part.space for part in parts_of(envs.vector_env.single_observation_space, "observation")]
+    size, groups = max(1, sum(map(gym.spaces.flatdim, spaces))), action_groups(envs.vector_env.single_action_space)
+    return EnvFacts(size, any(map(image_layout, spaces)), any(not group.options for group in groups), envs.time_limit)
 
 
 def _try_evaluation(args: RunArgs, evaluation: EvalEnv, envs: Envs) -> None:

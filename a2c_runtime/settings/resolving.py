@@ -6,7 +6,7 @@ import re
 import shlex
 import tomllib
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +23,7 @@ from a2c_runtime.settings.limits import within_limits
 from a2c_runtime.settings.schema import (
     OF_ONE_RUN,
     REPORTING,
+    EnvFacts,
     RunArgs,
     checked,
     defaults_of,
@@ -30,6 +31,7 @@ from a2c_runtime.settings.schema import (
     kind_of,
     overrides,
     setting_types,
+    unless_redefined,
 )
 from a2c_runtime.store.checkpoint import CHECKPOINT, read_checkpoint
 from a2c_runtime.store.run_folder import CONFIG
@@ -42,6 +44,7 @@ FREE_ON_RESUME = {
     *REPORTING,
     *("total_timesteps", "target_return", "vector", "runner", "cuda", "device", "tf32", "bf16", "threads", "preset"),
 }
+NETWORK = ("hidden_sizes", "layer_norm")
 UNSAVED = "unsaved Python object"
 FINGERPRINT = re.compile(r" #[0-9a-f]{12}>")
 
@@ -55,6 +58,7 @@ class Resolved:
     for_algo: dict[str, Any]  # the defaults that the algorithm changed
     deliberate: set[str]  # what the user set on purpose, unlike the defaults in a whole config or a repeated command
     first_settings: dict[str, Any]  # as the run first began, before a callback changed any; checkpoints keep them
+    settled: set[str] | None = None  # what derived defaults leave alone; None if they do not apply at all
 
 
 def resolve(args: RunArgs, use_presets: bool = True) -> Resolved:
@@ -71,9 +75,11 @@ def resolve(args: RunArgs, use_presets: bool = True) -> Resolved:
         return _resumed(cls, given, Path(args.resume))
     if args.auto_resume and args.run_dir and os.path.exists(Path(args.run_dir, CHECKPOINT)):
         return _resumed(cls, given, Path(args.run_dir))
+    given = _network_of(cls, given["init_from"]) | given if given.get("init_from") else given
     args = cls(**given)
     presets = _presets().get(args.algo, {}) if args.preset and use_presets else {}
     preset = presets.get(args.env_id) or presets.get(args.env_id.partition("/")[0] + "/*", {})
+    settled = None if preset else set(given)
     preset = {name: value for name, value in preset.items() if name not in given and name in setting_types(cls)}
     preset = _checked(cls, preset, "presets.toml")
     for_algo, for_images = (
@@ -82,16 +88,31 @@ def resolve(args: RunArgs, use_presets: bool = True) -> Resolved:
     )
     args = cls(**for_algo, **preset, **given)
     deliberate = {*chosen, *_unlike_defaults(args, from_config.keys() - from_environment.keys())}
-    return Resolved(args, preset, None, for_images, for_algo, deliberate, plain(args.settings()))
+    return Resolved(args, preset, None, for_images, for_algo, deliberate, plain(args.settings()), settled)
 
 
-def notes(args: RunArgs, resolved: Resolved, has_images: bool, **facts: bool) -> list[str]:
+def derive(resolved: Resolved, env: EnvFacts) -> dict[str, Any]:
+    """Change the defaults that depend on the env. Returns those that `derived_defaults` changed."""
+    args, cls, changes = resolved.args, type(resolved.args), {}
+    if resolved.settled is not None:
+        derived = unless_redefined(cls, "derived_defaults", args.derived_defaults(env))
+        derived = _checked(cls, {name: derived[name] for name in derived if name not in resolved.settled}, "Args")
+        changes = {name: value for name, value in derived.items() if value != getattr(args, name)}
+    for values in resolved.for_images if env.has_images else {}, changes:
+        vars(args).update(values)
+        resolved.first_settings |= plain(values)
+    return changes
+
+
+def notes(
+    args: RunArgs, resolved: Resolved, has_images: bool, derived: dict[str, Any] | None = None, **facts: bool
+) -> list[str]:
     """Lines for the start of a run: what replaced the defaults in `Args`, and which settings have no effect.
 
     `facts` are what `only_with` may name besides settings, such as continuous_actions=False.
     """
     for_images, defaults = resolved.for_images if has_images else {}, defaults_of(type(args))
-    for_algo = {name: value for name, value in resolved.for_algo.items() if name not in for_images}
+    for_algo = {name: value for name, value in resolved.for_algo.items() if name not in for_images | (derived or {})}
     lines = (
         ["preset: " + ", ".join(f"{name}={value}" for name, value in resolved.preset.items())]
         if resolved.preset
@@ -100,6 +121,9 @@ def notes(args: RunArgs, resolved: Resolved, has_images: bool, **facts: bool) ->
     for table, values in (f"algo_defaults[{args.algo!r}]", for_algo), ("image_defaults", for_images):
         if changes := [f"{name}={v} (not {defaults[name]})" for name, v in values.items() if v != defaults[name]]:
             lines.append(f"Args.{table} replaces defaults: {', '.join(changes)}")
+    if derived:
+        changes = [f"{name}={value}" for name, value in derived.items()]
+        lines.append(f"Args.derived_defaults chose, for this env and budget: {', '.join(changes)}")
     return lines + without_effect(resolved.args, resolved.deliberate, {"images": has_images, **facts})
 
 
@@ -175,6 +199,12 @@ def _resumed(cls: type[RunArgs], given: dict[str, Any], folder: Path) -> Resolve
     return Resolved(args, {}, checkpoint, {}, {}, deliberate, first_settings)
 
 
+def _network_of(cls: type[RunArgs], source: str) -> dict[str, Any]:
+    """The settings that a checkpoint's weights need, where defaults and presets might choose others."""
+    stored = defaults_of(cls) | read_checkpoint(source)["settings"]
+    return _checked(cls, {name: stored[name] for name in NETWORK if name in setting_types(cls)}, "the checkpoint")
+
+
 def _unlike_defaults(args: RunArgs, names: Collection[str]) -> set[str]:
     defaults = defaults_of(type(args)) | overrides(type(args), "algo_defaults", args.algo)
     return {name for name in names if getattr(args, name) != defaults[name]}
@@ -182,8 +212,11 @@ def _unlike_defaults(args: RunArgs, names: Collection[str]) -> set[str]:
 
 def _read_config(cls: type, path: Path) -> dict[str, Any]:
     path = path / CONFIG if os.path.isdir(path) else path
-    content = {name: value for name, value in read_mapping(path).items() if name != "provenance"}
-    settings = read_settings(cls, content, str(path))
+    content = read_mapping(path)
+    # A run's own file has every setting that there was. Those added since are off, as they are in a checkpoint.
+    settings = defaults_of(cls) if content.pop("provenance", None) else {}
+    settings = {name: settings[name] for name in setting_types(cls) if settings.get(name, MISSING) is not MISSING}
+    settings |= read_settings(cls, content, str(path))
     return {name: value for name, value in settings.items() if name not in OF_ONE_RUN}
 
 

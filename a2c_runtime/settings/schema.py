@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 from a2c_runtime.errors import UserError
 from a2c_runtime.settings.other_names import our_name
@@ -42,6 +42,15 @@ REPORTING = {
     *("log_info", "log_every", "quiet", "checkpoint_seconds", "track", "wandb_project_name", "wandb_entity"),
     *("eval_episodes", "eval_every", "eval_max_steps", "eval_env_id", "eval_env_kwargs", "capture_video", "keep_every"),
 }
+
+
+class EnvFacts(NamedTuple):
+    """What defaults may be derived from, besides the settings."""
+
+    observation_size: int  # numbers in one observation, with discrete parts as one-hots
+    has_images: bool
+    continuous_actions: bool  # whether any part of the action is
+    time_limit: int | None
 
 
 class _NotesChoices(type):
@@ -147,7 +156,15 @@ class RunArgs(metaclass=_NotesChoices):
     algo_defaults: ClassVar[dict[str, dict[str, Any]]] = {}
     image_defaults: ClassVar[dict[str, Any]] = {}
     # {"clip_coef": {"algo": "ppo"}}: a setting has an effect if any of its pairs holds. A tuple lists several values.
-    only_with: ClassVar[dict[str, dict[str, Any]]] = {}
+    only_with: ClassVar[dict[str, dict[str, Any]]] = {
+        **dict.fromkeys(["clip_coef", "final_clip_coef", "clip_vloss", "target_kl"], {"algo": "ppo"}),
+        **dict.fromkeys(["log_std", "noise_correlation"], {"continuous_actions": True}),
+        "gae_lambda": {"advantage": "gae", "value_target": "gae"},
+        "n_step": {"advantage": "n-step", "value_target": "n-step"},
+    }
+
+    def derived_defaults(self, env: EnvFacts) -> dict[str, Any]:
+        return {}
 
     def __setattr__(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
@@ -177,7 +194,11 @@ def defaults_of(cls: type) -> dict[str, Any]:
 def overrides(cls: type, table: str, algo: str | None = None) -> dict[str, Any]:
     """The values in `algo_defaults` or `image_defaults`, less those that a later subclass gave its own default."""
     values = getattr(cls, table) if algo is None else getattr(cls, table).get(algo, {})
-    subclasses = itertools.takewhile(lambda base: table not in vars(base), cls.__mro__)
+    return unless_redefined(cls, table, values)
+
+
+def unless_redefined(cls: type, source: str, values: dict[str, Any]) -> dict[str, Any]:
+    subclasses = itertools.takewhile(lambda base: source not in vars(base), cls.__mro__)
     redefined = {name for base in subclasses for name in inspect.get_annotations(base)}
     return {name: value for name, value in values.items() if name not in redefined}
 
