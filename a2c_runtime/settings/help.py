@@ -45,7 +45,7 @@ def print_help(cls: type[RunArgs], algo: str | None) -> NoReturn:
         return title, Annotated[shown, tyro.conf.OmitArgPrefixes], field(default_factory=lambda: shown(**values))
 
     everything = make_dataclass(cls.__name__, [group(title, names) for title, names in _groups(cls).items() if names])
-    description = f"{cls.__doc__}\n\nThe defaults shown are those of --algo {algo}. A preset, or the env and the budget, may change them."
+    description = f"{cls.__doc__}\n\nDefaults are those of --algo {algo}. The env and budget may change them."
     with contextlib.suppress(BrokenPipeError):  # as under `| head`
         tyro.cli(everything, args=["--help"], description=description)
     sys.exit(0)
