@@ -7,6 +7,7 @@ and replayed as machine code, with the results that PyTorch would give. Pass --r
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from os import PathLike
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
@@ -112,15 +113,16 @@ class Args(RunArgs):
 
     def derived_defaults(self, env: rt.EnvFacts) -> dict[str, Any]:
         """What takes the place of those defaults once the env is known, unless there is a preset."""
-        if env.has_images or self.memory != "none" or self.algo == "reinforce":
-            return {}
-        is_ppo, batch = self.algo == "ppo", min(4096, 2 ** round(math.log2(4 * math.sqrt(self.total_timesteps))))
-        own = dict(num_steps=max(16, batch // self.num_envs), learning_rate=1e-3) if is_ppo else {}
-        if not env.continuous_actions:
-            return own | dict(ent_coef=0.01)
-        rate = float(f"{(1e-3 if is_ppo else 7e-4) * min(1, 24 / env.observation_size) ** (1 / 3):.2g}")
-        network = dict(hidden_sizes=(128, 128), layer_norm=True, log_std=-0.8, weight_decay=0.2 if is_ppo else 0.1)
-        return dict(num_steps=16) | own | network | dict(learning_rate=rate, gae_lambda=0.9)
+        size, few = env.continuous_actions, env.continuous_actions < 4  # many noisy actions need steadier gradients
+        own: dict[str, Any] = {} if size else dict(ent_coef=0.01 if self.algo == "ppo" else 0.03)
+        if self.algo == "ppo":
+            batch = min(2048 if few else 4096, 2 ** round(math.log2(4 * math.sqrt(self.total_timesteps))))
+            own |= dict(num_steps=max(16, batch // self.num_envs), learning_rate=1e-3, weight_decay=0.3)
+        if self.algo == "ppo" and size:
+            own |= dict(hidden_sizes=(128, 128), layer_norm=True, gae_lambda=0.95 if few else 0.9)
+            own |= dict(learning_rate=round(min(1, 24 / env.observation_size) ** (1 / 3) / 1000, 5))
+            own |= dict(log_std=-round(min(1.3, max(0.8, size * min(1, env.action_half_width) ** 2 / 6)), 1))
+        return {} if env.has_images or self.memory != "none" or self.algo == "reinforce" else own
 
 
 # The agent
@@ -138,9 +140,8 @@ def mlp(size: int, hidden_sizes: tuple[int, ...], layer_norm: bool = False) -> n
         # With few inputs, the usual gain leaves tanh nearly linear, and with no bias the network is an odd function,
         # which values seldom are. Either one slows the critic enough to mislead the actor.
         gain = math.sqrt(max(2, after / before))
-        layers += [initialised(nn.Linear(before, after), gain, bias_std=0.5), nn.Tanh()]
-        if layer_norm:
-            layers[-1:] = [nn.LayerNorm(after, elementwise_affine=False), nn.SiLU()]
+        layers.append(initialised(nn.Linear(before, after), gain, bias_std=0.5))
+        layers += [nn.LayerNorm(after, elementwise_affine=False), nn.SiLU()] if layer_norm else [nn.Tanh()]
     return nn.Sequential(*layers)
 
 
@@ -165,10 +166,9 @@ class Network(nn.Module):
         shared, separate = (hidden, ()) if args.shared_backbone else ((), hidden)
         middle, last = (size, *shared)[-1], (size, *hidden)[-1]
         self.backbone = mlp(size, shared, args.layer_norm)
-        self.actor, self.critic = mlp(middle, separate, args.layer_norm), None
-        self.actor.append(initialised(nn.Linear(last, actions.output_size), gain=0.01))
-        if args.algo != "reinforce":
-            self.critic = mlp(middle, separate, args.layer_norm).append(initialised(nn.Linear(last, 1), gain=1.0))
+        layers = partial(mlp, middle, separate, args.layer_norm)
+        self.actor = layers().append(initialised(nn.Linear(last, actions.output_size), gain=0.01))
+        self.critic = None if args.algo == "reinforce" else layers().append(initialised(nn.Linear(last, 1), gain=1.0))
 
     def forward(self, obs: rt.Features) -> tuple[Tensor, Tensor | None]:
         seen = [network(image) for network, image in zip(self.cnns, obs.images, strict=True)]
@@ -404,9 +404,8 @@ class Optimizer(nn.Module):
 
 def minibatches(count: int, args: Args, device: torch.device) -> Sequence[Tensor | None]:
     """Shuffled row numbers, or None for all the rows as they lie."""
-    return (
-        [None] if args.num_minibatches == 1 else torch.randperm(count, device=device).tensor_split(args.num_minibatches)
-    )
+    parts = args.num_minibatches
+    return [None] if parts == 1 else torch.randperm(count, device=device).tensor_split(parts)
 
 
 def learn(

@@ -1,5 +1,6 @@
 """Train each algorithm on each env with several seeds, and compare them. Run it again to go on where it stopped."""
 
+import re
 from pathlib import Path
 
 from a2c_tools.options import Parser
@@ -16,6 +17,8 @@ def main(argv: list[str]) -> None:
     add("--metric", default="eval_return_mean", help="of summary.json, or a logged name (default: eval_return_mean)")
     add_run_options(parser, seeds=5, folder="runs/grid")
     options, flags = parser.parse_known_args(argv)
+    if re.search(r"(^| )--seeds \d+ \d", " ".join(argv)):
+        parser.error("--seeds takes how many, and --seed the first of them")
     options.file, options.count = Path("grid"), None
     axes = {name: list(dict.fromkeys(given)) for name in ("env_id", "algo") if (given := getattr(options, name))}
     parameters = {name: Parameter(values, grid=values) for name, values in axes.items()}

@@ -214,6 +214,7 @@ class Sweep:
         known = {name for other in self.trials for run in other.runs.values() for name in run.get("metrics", {})}
         if self.file.metric not in known:  # likely misspelt, and every other trial would lack it too
             hint = suggestion(self.file.metric, known) or f"choose from {', '.join(sorted(known))}"
+            hint = "it needs --eval-every" if self.file.metric in ("best_eval_return", "eval/return_mean") else hint
             raise UserError(f"the runs give no metric {self.file.metric!r}: {hint}")
         return f"failed: it gave no {self.file.metric}"
 

@@ -7,7 +7,7 @@ from benchmarks.learning import ALGORITHMS, QUICK_STEPS
 from benchmarks.speed import SB3
 from benchmarks.suite import OURS, SeedSuite
 
-THREE_SEEDS, MUJOCO_EPISODES = range(101, 104), 30
+THREE_SEEDS, MUJOCO_EPISODES = range(111, 114), 30  # seed 101 was seen while these defaults were chosen
 
 # At 1M steps, the higher of Tianshou's MuJoCo benchmark and the RL Baselines3 Zoo's, on the v3 envs: for PPO, and for
 # any on-policy method. Then Tianshou's A2C at 3M.
@@ -42,7 +42,9 @@ def mujoco(quick: bool) -> SeedSuite:
 
     def add(cell: str, env_id: str, algo: str, steps: int, published: dict[str, Any], preset: bool = False) -> None:
         kwargs = {"env_id": env_id, "algo": algo, "total_timesteps": QUICK_STEPS if quick else steps, "preset": preset}
-        cells[cell] = [Contender(OURS, "ours:own_score", kwargs | {"episodes": MUJOCO_EPISODES})]
+        cells[cell] = [
+            Contender(OURS, "ours:own_score", kwargs | {"episodes": 300 if "Reacher" in env_id else MUJOCO_EPISODES})
+        ]
         notes[cell] = {name: str(score) for name, score in published.items()}
 
     for env_id, (ppo, best, a2c) in BEST_PUBLISHED.items():

@@ -19,6 +19,7 @@ from examples import edits as examples
 
 SCRIPT = Path(__file__).parents[1] / "a2c_vec.py"
 WARM_UP = 3  # updates
+PLAIN = {"hidden_sizes": (64, 64), "layer_norm": False, "num_steps": 128, "ent_coef": 0.0, "weight_decay": 0.0}
 
 
 class Edit(NamedTuple):
@@ -29,8 +30,8 @@ class Edit(NamedTuple):
 
 POLICY = "        return self.actions(outputs, obs.mask), values"
 ACTOR_OUTPUT = "nn.Linear(last, actions.output_size)"
-HIDDEN_LAYER = "bias_std=0.5), nn.Tanh()]"
-BACKBONE = "        self.backbone = mlp(size, shared)\n"
+HIDDEN_LAYER = "else [nn.Tanh()]"
+BACKBONE = "        self.backbone = mlp(size, shared, args.layer_norm)\n"
 MIDDLE = "middle, last = (size, *shared)[-1], (size, *hidden)[-1]"
 FEATURES = "features = self.backbone(torch.cat([obs.vector, *seen], 1) if seen else obs.vector)"
 TOTAL = "    total = policy_loss + args.vf_coef * value_loss\n"
@@ -145,8 +146,8 @@ EDITS = {
             16,
         )
     ),
-    "dropout": Edit({HIDDEN_LAYER: "bias_std=0.5), nn.Tanh(), nn.Dropout(0.1)]"}),
-    "BatchNorm": Edit({HIDDEN_LAYER: "bias_std=0.5), nn.BatchNorm1d(after), nn.Tanh()]"}),
+    "dropout": Edit({HIDDEN_LAYER: "else [nn.Tanh(), nn.Dropout(0.1)]"}),
+    "BatchNorm": Edit({HIDDEN_LAYER: "else [nn.BatchNorm1d(after), nn.Tanh()]"}),
     "torch.optim.AdamW": Edit(
         {
             "Optimizer(agent).to(run.device)": "torch.optim.AdamW(agent.parameters(), args.learning_rate, eps=1e-5)",
@@ -228,7 +229,7 @@ def imported(source: str) -> ModuleType:
 def settings_of(name: str, script: ModuleType) -> dict[str, Any]:
     if name in examples.FLAGS:
         return read_flags(script.Args, examples.FLAGS[name].split())
-    return {"algo": "ppo", "preset": False, "env_id": EDITS[name].env_id, **EDITS[name].settings}
+    return {"algo": "ppo", "preset": False, **PLAIN, "env_id": EDITS[name].env_id, **EDITS[name].settings}
 
 
 def speed(name: str, seconds: float, edited: bool = True, **overrides: Any) -> Sample:

@@ -40,7 +40,8 @@ def test_a_run_keeps_its_bits(settings):
 
 def own_row(envs, x):
     out = envs.step([(x[:, :2] * GAIN + torch.randn(ROWS, 2)).tanh()])
-    return out.obs.parts[0] + out.info.get("success", 3.0)[:, None], out.reward - out.reward.mean()
+    twice = out.info.get("success", 3.0).mul_(2) + out.info.get("success", 3.0)
+    return out.obs.parts[0] + twice[:, None], out.reward - out.reward.mean()
 
 
 def mean_in_action(envs, x):

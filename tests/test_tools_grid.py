@@ -41,7 +41,12 @@ def test_a_grid_from_flags_ends_in_a_table_of_its_runs_and_can_be_extended(capsy
 
 
 @pytest.mark.parametrize(
-    ("words", "message"), [("--env-id CartPole-v1 Acrobat-v1", "Acrobat"), ("--algo a2c sac", "--algo must be one of")]
+    ("words", "message"),
+    [
+        ("--env-id CartPole-v1 Acrobat-v1", "Acrobat"),
+        ("--seeds 1 2 3", "--seeds takes how many"),
+        ("--algo a2c sac", "--algo must be one of"),
+    ],
 )
 def test_a_mistake_is_refused_before_any_run(words, message, tmp_path):
     assert message in refusal(tool, "grid", *words.split())

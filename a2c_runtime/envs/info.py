@@ -20,6 +20,24 @@ from a2c_runtime.errors import UserError
 class Info:
     """`info[key]` has a float32 for each env, from its last step. It is 0 where that step was not valid."""
 
+    def __init__(self, reader: "InfoReader") -> None:
+        self._reader, self._read = reader, dict[tuple[str, float | None], Tensor]()
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._once(key, None)
+
+    def get(self, key: str, default: float = 0.0) -> Tensor:
+        """For a number that some steps leave out."""
+        return self._once(key, float(default))
+
+    def _once(self, key: str, default: float | None) -> Tensor:
+        """An effect that a step has twice cannot be linked, or run ahead."""
+        if (key, default) not in self._read:
+            self._read[key, default] = self._reader.read(key, default)
+        return self._read[key, default].clone()
+
+
+class InfoReader:
     def __init__(self, envs: Any, env_name: str, same_step: bool, valid: Any, place: tuple[torch.device, bool]) -> None:
         self._envs, self._name, self._same_step, self._valid, self._place = envs, env_name, same_step, valid, place
         self._reads: dict[tuple[str, float | None], FixedEffect] = {}
@@ -29,14 +47,7 @@ class Info:
         self.latest: dict[str, Any] = {}
         self.ended: Any = False
 
-    def __getitem__(self, key: str) -> Tensor:
-        return self._read(key, None)
-
-    def get(self, key: str, default: float = 0.0) -> Tensor:
-        """For a number that some steps leave out."""
-        return self._read(key, float(default))
-
-    def _read(self, key: str, default: float | None) -> Tensor:
+    def read(self, key: str, default: float | None) -> Tensor:
         if (key, default) not in self._reads:
             with _unrecorded():
                 values = Mirrored((len(self._valid),), torch.float32, *self._place)

@@ -16,7 +16,7 @@ from a2c_runtime.envs.autoreset import declared_mode, undeclared
 from a2c_runtime.envs.buffers import Mirrored, ObservationBuffer, Stored, to_numpy
 from a2c_runtime.envs.config import Envs
 from a2c_runtime.envs.episodes import Episodes
-from a2c_runtime.envs.info import Info, InfoLog
+from a2c_runtime.envs.info import Info, InfoLog, InfoReader
 from a2c_runtime.envs.python.pool import PoolEnvs
 from a2c_runtime.envs.scout import PoolScout
 from a2c_runtime.errors import UserError
@@ -64,7 +64,7 @@ class TensorEnvs:
         self._uploads = [output for output in self._outputs if output.host is not output.tensor]
         self.episodes = Episodes(self.count)
         self._info_log = InfoLog(log_info, self.episodes, name, self.same_step) if log_info else None
-        self.info = Info(vector_env, name, self.same_step, self._flags[2].array, place)
+        self.info = InfoReader(vector_env, name, self.same_step, self._flags[2].array, place)
 
         kinds = [part.space for part in parts_of(spaces[1], "action")]
         actions = [torch.zeros(self.count, *kind.shape, dtype=torch_dtype(kind.dtype), device=device) for kind in kinds]
@@ -115,7 +115,7 @@ class TensorEnvs:
         self._check_finite("reward", [reward])
         first = terminated | truncated if self.same_step else ~valid
         reward = reward.sign() if self._clip_rewards else reward
-        return Outcome(obs, reward, terminated, truncated, valid, first, final_obs, self.info)
+        return Outcome(obs, reward, terminated, truncated, valid, first, final_obs, Info(self.info))
 
     def are_done(self) -> bool:
         """With whole episodes: whether each has ended."""

@@ -32,7 +32,7 @@ from a2c_runtime.run.progress import Progress
 from a2c_runtime.run.ranks import Ranks
 from a2c_runtime.settings.resolving import derive, notes, resolve
 from a2c_runtime.settings.schema import EnvFacts, RunArgs
-from a2c_runtime.spaces import action_groups, parts_of, storage_dtype
+from a2c_runtime.spaces import is_continuous, parts_of, storage_dtype
 
 WEIGHTS, ENVS, GLOBAL, EVALUATION = 0, 1, 3, 4  # the streams that a seed is split into
 BYTES_A_STEP = 3000  # that activations and the estimators' temporaries take while an update is recorded
@@ -118,7 +118,7 @@ def open_setup(
     facts = _facts_of(envs)
     derived = derive(resolved, facts)
     torch.default_generator.manual_seed(derived_seed(args.seed, WEIGHTS))
-    lines = notes(args, resolved, facts.has_images, derived, continuous_actions=facts.continuous_actions)
+    lines = notes(args, resolved, facts.has_images, derived, continuous_actions=bool(facts.continuous_actions))
     return Setup(
         created,
         args,
@@ -137,9 +137,15 @@ def open_setup(
 
 
 def _facts_of(envs: Envs) -> EnvFacts:
-    spaces = [part.space for part in parts_of(envs.vector_env.single_observation_space, "observation")]
-    size, groups = max(1, sum(map(gym.spaces.flatdim, spaces))), action_groups(envs.vector_env.single_action_space)
-    return EnvFacts(size, any(map(image_layout, spaces)), any(not group.options for group in groups), envs.time_limit)
+    seen = [part.space for part in parts_of(envs.vector_env.single_observation_space, "observation")]
+    boxes = [
+        part.space for part in parts_of(envs.vector_env.single_action_space, "action") if is_continuous(part.space)
+    ]
+    half_widths = [
+        float(high) / 2 - float(low) / 2 for box in boxes for low, high in zip(box.low.flat, box.high.flat, strict=True)
+    ]
+    size, has_images = max(1, sum(map(gym.spaces.flatdim, seen))), any(map(image_layout, seen))
+    return EnvFacts(size, has_images, len(half_widths), sum(half_widths) / max(1, len(half_widths)))
 
 
 def _try_evaluation(args: RunArgs, evaluation: EvalEnv, envs: Envs) -> None:

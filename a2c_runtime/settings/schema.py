@@ -49,8 +49,8 @@ class EnvFacts(NamedTuple):
 
     observation_size: int  # numbers in one observation, with discrete parts as one-hots
     has_images: bool
-    continuous_actions: bool  # whether any part of the action is
-    time_limit: int | None
+    continuous_actions: int  # how many numbers in one action are
+    action_half_width: float  # the mean for those, in the env's units; 0 if there are none
 
 
 class _NotesChoices(type):
