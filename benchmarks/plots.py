@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks import speed
+from benchmarks import real_work, speed
 from benchmarks.learning import STUDIES, STUDY_ENVS
 from benchmarks.results import Results
 from benchmarks.suite import OURS
@@ -16,7 +16,9 @@ CHART = [
     ("core", Workload(), "CartPole, Gymnasium's Python env"),
     ("envs", Workload("LunarLander-v3"), "LunarLander"),
     ("envs", Workload("HalfCheetah-v5"), "HalfCheetah"),
-    ("envs", speed.PONG, "Pong"),
+    ("work", speed.PONG, "Pong"),
+    ("work", real_work.ANT, "Ant, PPO with wide networks"),
+    ("work", real_work.UNEVEN, "a simulator with uneven waits"),
     ("jax", Workload(), "CartPole, compiled env"),
     ("jax", Workload("Pendulum-v1", num_steps=5), "Pendulum, compiled env"),
 ]
@@ -38,7 +40,7 @@ def draw_speed(results: Results, folder: Path) -> list[Path]:
     if not panels:
         return []
     figure = Figure((11, 0.5 + 1.9 * -(-len(panels) // 2)), layout="constrained")
-    figure.suptitle("A2C training steps per second, with the same network (median and range)")
+    figure.suptitle("Training steps per second with the same network, by A2C unless named (median and range)")
     for index, (title, contenders) in enumerate(panels):
         axes = figure.add_subplot(-(-len(panels) // 2), 2, index + 1)
         rates = {name: median(contenders[name], "steps_per_second") for name in contenders if "bare" not in name}

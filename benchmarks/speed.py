@@ -49,7 +49,7 @@ def core(quick: bool) -> RoundSuite:
 
 
 def envs(quick: bool) -> RoundSuite:
-    """Each kind of env on its fastest backends: native CartPole, Box2D and MuJoCo in a pool and EnvPool, Atari."""
+    """Each kind of env on its fastest backends: native CartPole, Box2D and MuJoCo in a pool and EnvPool."""
     seconds, work = 0.3 if quick else 1.0, Workload()
     sb3_choices = [*THREADS, THREADS[0] | {"subprocesses": True}]
     cells = {str(work): [*backends(work, seconds, "native"), peer(SB3, "sb3", work, seconds, THREADS)]}
@@ -60,14 +60,7 @@ def envs(quick: bool) -> RoundSuite:
             peer(EAGER, "eager", work, seconds, THREADS),
             *bare(work, seconds, "envpool"),
         ]
-    if not quick:
-        cells[str(PONG)] = [
-            ours(f"{OURS} entry-point", PONG, 2 * seconds, vector="entry-point"),
-            peer(SB3, "sb3", PONG, 2 * seconds, sb3_choices),
-            peer(EAGER, "eager", PONG, 2 * seconds, THREADS, vector="entry-point"),
-        ]
     ratios = [(NATIVE, SB3), (POOL, SYNC), (POOL, SB3), (POOL, EAGER), (ENVPOOL, "bare envpool")]
-    ratios += [(f"{OURS} entry-point", SB3), (f"{OURS} entry-point", EAGER)]
     return RoundSuite(cells, SPEED, ratios, rounds=2 if quick else 3)
 
 

@@ -85,7 +85,7 @@ def test_supersuits_envs_keep_masks_numbers_and_final_observations(cpus):
     assert tensors.describe_masks() == ["action masks: from info['action_mask']"]
     assert all(out.valid.all() for out in outcomes) and outcomes[4].truncated.all()
     assert outcomes[4].final_obs.parts[0].all() and not outcomes[4].obs.parts[0].any()
-    assert tensors.episodes.take_means()["info/cost_at_end"] == 2 and (tensors.info["cost"] == 2).all()
+    assert tensors.episodes.take_means()["info/cost_at_end"] == 2 and (tensors.info.read("cost", None) == 2).all()
     envs.close()
 
 

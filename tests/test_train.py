@@ -324,3 +324,16 @@ def test_values_from_acting_are_those_of_a_pass_of_their_own(algo, monkeypatch):
     apart, was_stored_again = run()
     assert was_stored and not was_stored_again
     torch.testing.assert_close(from_acting, apart, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_either_way_of_asking_torch_for_tf32_is_left_as_it_was(tf32):
+    matmul, during = torch.backends.cuda.matmul, []
+    for before in ("tf32", "none"):  # the second is torch's default
+        matmul.fp32_precision = before
+        result = train(
+            None, lambda run: during.append(matmul.fp32_precision), tf32=tf32, total_timesteps=1, runner="eager"
+        )
+        a2c_vec.load(result.run_dir)
+        assert matmul.fp32_precision == before
+    assert during == ["tf32", "tf32" if tf32 else "none"]

@@ -16,6 +16,7 @@ PINNED = {
     "hidden_sizes": (32,),
     "optimizer": "adam",
     "learning_rate": 0.02,
+    "ent_coef": 0.0,
     "total_timesteps": 3000,
     "threads": 1,
 }

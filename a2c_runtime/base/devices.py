@@ -52,12 +52,14 @@ def seed_everything(seed: int) -> None:
 @contextmanager
 def torch_settings(tf32: bool) -> Iterator[None]:
     """One thread to begin with, as orthogonal initialisation gives other bits on more."""
-    threads, precision = torch.get_num_threads(), torch.backends.cuda.matmul.allow_tf32
+    threads, precision = torch.get_num_threads(), torch.backends.cuda.matmul.fp32_precision
     torch.set_num_threads(1)
-    torch.backends.cuda.matmul.allow_tf32 = tf32 or precision
+    if tf32:
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
     try:
         with torch.enable_grad():
             yield
     finally:
         torch.set_num_threads(threads)
-        torch.backends.cuda.matmul.allow_tf32 = precision
+        if tf32:
+            torch.backends.cuda.matmul.fp32_precision = precision
