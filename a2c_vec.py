@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 import a2c_runtime as rt
 import gae
-from a2c_runtime import Actions, Observations, Ranks, Stored, map_leaves
+from a2c_runtime import Actions, Distribution, Observations, Ranks, Stored, map_leaves
 from a2c_runtime.settings.schema import Count, Fraction, Positive, Range, RunArgs, Weight
 
 Estimator = Literal["gae", "n-step", "td", "monte-carlo"]
@@ -114,13 +114,15 @@ class Args(RunArgs):
     def derived_defaults(self, env: rt.EnvFacts) -> dict[str, Any]:
         """What takes the place of those defaults once the env is known, unless there is a preset."""
         size, few = env.continuous_actions, env.continuous_actions < 4  # many noisy actions need steadier gradients
-        own: dict[str, Any] = {} if size else dict(ent_coef=0.01 if self.algo == "ppo" else 0.03)
-        if self.algo == "ppo":
-            batch = min(2048 if few else 4096, 2 ** round(math.log2(4 * math.sqrt(self.total_timesteps))))
-            own |= dict(num_steps=max(16, batch // self.num_envs), learning_rate=1e-3, weight_decay=0.3)
-        if self.algo == "ppo" and size:
+        ppo, batch = self.algo == "ppo", 2 ** round(math.log2(4 * math.sqrt(self.total_timesteps)))
+        own: dict[str, Any] = {} if size else dict(ent_coef=0.01 if ppo else 0.03)
+        if ppo or size:
+            steps = max(16, min(2048 if few else 4096, batch) // self.num_envs) if ppo else 64 if few else 32
+            rate = (1e-3 if ppo else 2e-3) * (min(1, 24 / env.observation_size) ** (1 / 3) if size else 1)
+            own |= dict(num_steps=steps, optimizer="adam", learning_rate=round(rate, 5), weight_decay=0.3)
+        if size:
             own |= dict(hidden_sizes=(128, 128), layer_norm=True, gae_lambda=0.95 if few else 0.9)
-            own |= dict(learning_rate=round(min(1, 24 / env.observation_size) ** (1 / 3) / 1000, 5))
+            own |= dict(gamma=round(min(0.99, max(0.95, 1 - 2 / (env.time_limit or math.inf))), 3))
             own |= dict(log_std=-round(min(1.3, max(0.8, size * min(1, env.action_half_width) ** 2 / 6)), 1))
         return {} if env.has_images or self.memory != "none" or self.algo == "reinforce" else own
 
@@ -139,8 +141,7 @@ def mlp(size: int, hidden_sizes: tuple[int, ...], layer_norm: bool = False) -> n
     for before, after in pairwise((size, *hidden_sizes)):
         # With few inputs, the usual gain leaves tanh nearly linear, and with no bias the network is an odd function,
         # which values seldom are. Either one slows the critic enough to mislead the actor.
-        gain = math.sqrt(max(2, after / before))
-        layers.append(initialised(nn.Linear(before, after), gain, bias_std=0.5))
+        layers.append(initialised(nn.Linear(before, after), gain=math.sqrt(max(2, after / before)), bias_std=0.5))
         layers += [nn.LayerNorm(after, elementwise_affine=False), nn.SiLU()] if layer_norm else [nn.Tanh()]
     return nn.Sequential(*layers)
 
@@ -216,9 +217,7 @@ class Agent(nn.Module):
         self.has_critic, self.memory_size = args.algo != "reinforce", getattr(self.network, "memory_size", 0)
         self.shares_trunk = bool(args.shared_backbone or self.observations.image_shapes) and not self.memory_size
 
-    def forward(
-        self, obs: Stored, memory: Memory = None, clears: Memory = None
-    ) -> tuple[rt.Distribution, Tensor, Memory]:
+    def forward(self, obs: Stored, memory: Memory = None, clears: Memory = None) -> tuple[Distribution, Tensor, Memory]:
         """With `clears`, `obs` is sequences, step by step. They start from `memory`, cleared after the steps marked."""
         features = self.observations(obs)
         if memory is None:
@@ -357,9 +356,8 @@ def loss(agent: Agent, args: Args, batch: Step, targets: Targets, progress: Tens
     entropy = rt.entropy_of(policy, log_probs)
     returns = torch.where(batch.valid, returns, values.detach())  # a reset has no value error, and no advantage
     value_loss = (values - returns).square()
-    terms = {}
     if old_log_probs is None:  # A2C and REINFORCE
-        policy_loss = -advantages * log_probs
+        policy_loss, terms = -advantages * log_probs, {}
     else:  # PPO
         log_ratio = (log_probs - old_log_probs).clamp(max=20)  # or a very sure policy's ratio could overflow
         ratio, clip = log_ratio.exp(), scheduled(args.clip_coef, args.final_clip_coef, progress)
@@ -466,23 +464,25 @@ def train(
         fast_learn = capture(learn, agent, args, optimizer, ranks, run.steps)
         fast_update_normalisers = capture(update_normalisers, agent, args, ranks)
 
-        carry = None
-        while run.going():
-            if carry is None or whole_episodes:
-                carry = first_carry(agent, args, envs)
-            carry, steps = collect(carry)  # env_step, run.num_steps times
-            if not run.update and (args.norm_obs or args.norm_reward):
+        def update(steps: Step, carry: Carry, is_first: bool) -> Metrics:
+            if is_first and (args.norm_obs or args.norm_reward):  # which outdates what was judged while acting
                 fast_update_normalisers(steps)
-            current = steps if run.update else steps._replace(judged=None)  # acting came before those normalisers
-            targets, scores = fast_estimate(current, carry)
+            targets, scores = fast_estimate(steps._replace(judged=None) if is_first else steps, carry)
             for _ in range(args.update_epochs):
                 for rows in minibatches(envs.count * (1 if agent.memory_size else run.num_steps), args, run.device):
                     metrics = fast_learn((steps, targets), rows)
                 if args.algo == "ppo" and args.target_kl and metrics["losses/approx_kl"] > args.target_kl:
                     break
-            if run.update and (args.norm_obs or args.norm_reward):
+            if not is_first and (args.norm_obs or args.norm_reward):
                 fast_update_normalisers(steps)
-            run.end_update(steps, metrics, scores)
+            return metrics | scores
+
+        collect_and_update, carry = capture.join(collect, update), None  # on a GPU, they can be one graph
+        while run.going():
+            if carry is None or whole_episodes:
+                carry = first_carry(agent, args, envs)
+            carry, steps, metrics = collect_and_update(carry, run.update == 0)  # env_step num_steps times, then update
+            run.end_update(steps, metrics)
     return run.result
 
 

@@ -35,7 +35,7 @@ BACKBONE = "        self.backbone = mlp(size, shared, args.layer_norm)\n"
 MIDDLE = "middle, last = (size, *shared)[-1], (size, *hidden)[-1]"
 FEATURES = "features = self.backbone(torch.cat([obs.vector, *seen], 1) if seen else obs.vector)"
 TOTAL = "    total = policy_loss + args.vf_coef * value_loss\n"
-NEXT_ROLLOUT = "            carry, steps = collect(carry)"
+NEXT_ROLLOUT = "            carry, steps, metrics = collect_and_update("
 END_OF_UPDATE = "            run.end_update("
 AGENT = "class Agent(nn.Module):"
 

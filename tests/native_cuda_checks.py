@@ -19,6 +19,7 @@ from a2c_runtime.envs.single import Recipe
 
 NAMES = ["CartPole-v1", "Acrobot-v1", "Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
 NAMES += ["examples.puck:Puck-v0", "examples.inventory:Inventory-v0"]
+STREAM = SimpleNamespace(cuda_stream=0)
 
 
 def physics_of(name):
@@ -47,7 +48,7 @@ def simulate(name):
         mock.patch.object(native_cuda, "THREADS_PER_BLOCK", 2),
         mock.patch.object(cuda, "as_cuda_array", lambda tensor, sync: tensor.numpy(), create=True),
         mock.patch.object(cuda, "external_stream", int, create=True),
-        mock.patch.object(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=0)),
+        mock.patch.object(native_cuda, "gpu_module", lambda device: mock.Mock(current_stream=lambda _: STREAM)),
     ):
         assert_matches_the_cpu(name, "cpu", 3)
 

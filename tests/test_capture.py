@@ -18,7 +18,7 @@ from torch import nn
 from torch.distributions import Categorical, Normal
 
 from a2c_runtime.base.machine import cache_dir
-from a2c_runtime.capture import Capturer, agreement, cuda_runner, results
+from a2c_runtime.capture import Capturer, agreement, results
 from a2c_runtime.capture.calls import cache, helpers
 from a2c_runtime.capture.captured import StaleReplay
 from a2c_runtime.capture.compiler.plan import Loops
@@ -29,11 +29,12 @@ SCALE = 2.0
 
 
 @pytest.fixture(params=["onnx", pytest.param("cuda-graph", marks=pytest.mark.gpu)])
-def capture(request):
+def capture(request, gpu):
     said = []
-    capturer = Capturer(request.param, threads=2, say=said.append)
+    device = torch.device(gpu, 0) if request.param == "cuda-graph" else None
+    capturer = Capturer(request.param, threads=2, say=said.append, device=device or torch.device("cpu"))
     capturer.said = said
-    torch.set_default_device("cuda" if request.param == "cuda-graph" else None)
+    torch.set_default_device(device)
     yield capturer
     torch.set_default_device(None)
     capturer.close()
@@ -589,20 +590,6 @@ def test_an_operation_that_the_compiler_lacks_costs_only_itself(capture):
     torch.testing.assert_close(captured(x), ((x @ first).sort(1).values @ second).tanh(), rtol=1e-4, atol=1e-4)
     assert captured.report() == {"engine": "compiled", "torch_operations": ["sort"]}
     assert [getattr(step, "tiles", "torch") for step in captured.replays[0].runner.plan.steps] == [3, "torch", 3]
-
-
-def test_the_cuda_runner_copies_in_and_out_and_is_cut_at_effects(monkeypatch):
-    """On the CPU, with each graph's launch run again in its place."""
-    monkeypatch.setattr(cuda_runner, "graphed", lambda launch: (launch(), launch)[1])
-    capture, total, double = (
-        Capturer("cuda-graph", say=pytest.fail),
-        torch.zeros(2),
-        Effect("double", lambda x: [2 * x]),
-    )
-    capture.device = torch.device("cpu")
-    captured = capture(lambda x, gain: Normal(double(total.add_(x))[0], 1.0).mean * gain)
-    got = [captured(torch.ones(2), float(gain)) for gain in range(1, 5)]
-    assert [y[0].item() for y in got] == [2, 8, 18, 32] and captured.recordings == 2
 
 
 @pytest.mark.parametrize("threads", [2, 5])

@@ -153,7 +153,7 @@ def test_a_missing_extra_is_named_before_training(module, argv, extra, monkeypat
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_cuda_without_a_gpu_trains_on_the_cpu_but_device_cuda_is_an_error(capsys):
     trainer(*flags(quiet=False, total_timesteps=100, run_dir="run"), "--cuda")
-    assert capsys.readouterr().out.count("no GPU is available") == 1
+    assert capsys.readouterr().out.count("so training on the CPU") == 1
     assert read("run", "summary.json")["device"] == "cpu"
     assert "use --device cpu" in refusal(trainer, "--device", "cuda")
 

@@ -147,9 +147,8 @@ def pictured_doors():
         {"env": pictured_doors, "memory": "gru", "learning_rate": 1e-4},
         {"env_id": "Pendulum-v1", "vector": "native", "memory": "lstm", "shared_backbone": True, **PPO},
         {"vector": "pool", "memory": "gru"},
-        pytest.param({"vector": "native", "memory": "lstm", "cuda": True, **PPO}, marks=pytest.mark.gpu),
     ],
-    ids=["masks, images and a Dict", "native", "pool", "cuda"],
+    ids=["masks, images and a Dict", "native", "pool"],
 )
 def test_it_gives_what_eager_gives(settings):
     fast, eager = (

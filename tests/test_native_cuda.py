@@ -36,7 +36,7 @@ def test_the_missing_extra_is_named_and_auto_stays_on_the_cpu(monkeypatch):
     assert not hasattr(make_envs(EnvConfig("CartPole-v1"), 2, device="cuda").vector_env, "device")
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(only="real")
 @needs_numba_cuda
 def test_kernels_match_the_cpu_on_a_gpu():
     from native_cuda_checks import NAMES, assert_matches_the_cpu
@@ -45,7 +45,7 @@ def test_kernels_match_the_cpu_on_a_gpu():
         assert_matches_the_cpu(name, "cuda", 300)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(only="real")
 @needs_numba_cuda
 def test_a_cuda_graph_replays_steps():
     graphed, eager = (make_envs(EnvConfig("CartPole-v1"), 300, "native", device="cuda").vector_env for _ in range(2))

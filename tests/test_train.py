@@ -4,24 +4,18 @@ import importlib.util
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.vector import SyncVectorEnv, VectorWrapper
-from tiny_envs import Corridor, Cue
+from gymnasium.vector import SyncVectorEnv
+from tiny_envs import Corridor, Cue, InTensors
 from torch import nn
 from training import PINNED, metric, train, weights
 
 import a2c_vec
-from a2c_runtime.base.trees import leaves, map_leaves
-from a2c_runtime.envs import EnvConfig, make_envs
-from a2c_runtime.envs.buffers import ObservationBuffer
-from a2c_runtime.envs.tensors import Outcome
 from a2c_runtime.errors import UserError
-from a2c_runtime.run.ranks import Ranks
 
 
 @pytest.mark.parametrize("algo", ["a2c", "ppo"])
@@ -191,71 +185,12 @@ def test_a_users_own_module_trains_and_loads(layer):
         assert policy.agent.network.body[0].num_batches_tracked == result.summary["updates"]
 
 
-class InTensors(VectorWrapper):
-    """A vector env that takes and gives tensors on one device."""
-
-    def __init__(self, envs, device):
-        super().__init__(envs)
-        self.device = device
-
-    def reset(self, **options):
-        return torch.as_tensor(self.env.reset(**options)[0], device=self.device), {}
-
-    def step(self, actions):
-        assert actions.device.type == self.device
-        return *(torch.as_tensor(x, device=self.device) for x in self.env.step(actions.cpu().numpy())[:4]), {}
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_vector_env_of_tensors_gives_the_run_that_its_numpy_twin_does(device):
+def test_a_vector_env_of_tensors_gives_the_run_that_its_numpy_twin_does():
     make = partial(gym.make_vec, "CartPole-v1", 4, "sync")
-    tensors, arrays = (train(envs, device=device, eval_episodes=3) for envs in (InTensors(make(), device), make()))
+    tensors, arrays = (train(envs, eval_episodes=3) for envs in (InTensors(make(), "cpu"), make()))
     assert torch.equal(weights(tensors), weights(arrays))
     for name in ("return_mean_100", "eval_return_mean"):
         assert tensors.summary[name] == arrays.summary[name]
-
-
-@pytest.mark.parametrize("env_id, algo", [("Taxi-v4", "ppo"), ("Pendulum-v1", "a2c")])
-def test_everything_an_update_touches_lies_on_the_chosen_device(env_id, algo):
-    """Mixing a CPU tensor into an operation on the meta device fails as it does on a GPU."""
-    args, meta = a2c_vec.Args(algo=algo, num_envs=2, critic_learning_rate=0.1), torch.device("meta")
-    envs = make_envs(EnvConfig(env_id), 2, "sync")
-    agent = a2c_vec.Agent(
-        envs.vector_env.single_observation_space, envs.vector_env.single_action_space, args, a2c_vec.Network
-    )
-    optimizer, ranks = a2c_vec.Optimizer(agent).to(meta), Ranks()
-    agent.to(meta)
-    obs = ObservationBuffer((agent.observations.space, agent.actions.space), 2, True, meta).stored
-    reward, flag = torch.zeros(2, device=meta), torch.zeros(2, dtype=torch.bool, device=meta)
-    outcome = Outcome(obs, reward, flag, flag, flag, flag, None, None)
-    on_meta = SimpleNamespace(count=2, device=meta, reset=lambda: obs, step=lambda actions: outcome)
-    carry, step = a2c_vec.env_step(agent, args, on_meta, a2c_vec.first_carry(agent, args, on_meta))
-    steps = map_leaves(lambda tensor: torch.stack([tensor] * 4), step)
-    targets, scores = a2c_vec.estimate(agent, args, ranks, steps, carry)
-    metrics = a2c_vec.learn(agent, args, optimizer, ranks, reward.sum().double(), (steps, targets), None)
-    a2c_vec.update_normalisers(agent, args, ranks, steps)
-    everything = leaves([carry, steps, targets, scores, metrics, optimizer.state_dict()])
-    assert all(tensor.is_meta for tensor in [*everything, *agent.buffers()])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("vector", ["sync", "native"])
-@pytest.mark.parametrize("algo", ["a2c", "ppo"])
-def test_graphed_and_eager_runs_on_a_gpu_learn_alike(algo, vector):
-    if vector == "native":
-        pytest.importorskip("numba_cuda")
-    for runner in ("cuda-graph", "eager"):
-        summary = a2c_vec.train(a2c_vec.Args(algo=algo, vector=vector, runner=runner, device="cuda")).summary
-        assert summary["eval_return_mean"] >= 475 and summary["eager_functions"] == []
-
-
-@pytest.mark.gpu
-def test_pixels_are_learned_on_a_gpu_with_everything_graphed():
-    make = partial(
-        Cue, gym.spaces.Box(0, 255, (1, 36, 36), np.uint8), lambda bit: np.full((1, 36, 36), 255 * bit, np.uint8)
-    )
-    summary = train(make, device="cuda", learning_rate=3e-4, eval_episodes=8, tf32=True).summary
-    assert summary["eval_return_mean"] == 1 and summary["eager_functions"] == []
 
 
 class GoesBad(gym.Env):

@@ -84,3 +84,23 @@ class Doors(gym.Env):
         if self.where == "obs":
             return {"time": self.time, "action_mask": self.open}, {}
         return self.time, {} if self.time == 3 and self.final_mask == "absent" else {"action_mask": self.open}
+
+
+class InTensors(gym.vector.VectorWrapper):
+    """A vector env that takes and gives tensors on one device."""
+
+    def __init__(self, envs, device):
+        super().__init__(envs)
+        self.device = device
+
+    def reset(self, **options):
+        return self._tensor(self.env.reset(**options)[0]), {}
+
+    def step(self, actions):
+        assert str(actions.device) == self.device
+        return *map(self._tensor, self.env.step(actions.cpu().numpy())[:4]), {}
+
+    def _tensor(self, array):
+        import torch  # which a pool's workers do without
+
+        return torch.as_tensor(array, device=self.device)

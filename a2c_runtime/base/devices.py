@@ -4,6 +4,7 @@ import os
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,23 +14,31 @@ from a2c_runtime.errors import UserError
 
 def choose_device(name: str | None, cuda: bool, say: Callable[[str], None]) -> torch.device:
     if name is None and cuda and not torch.cuda.is_available():
-        say("--cuda: no GPU is available, so training on the CPU")
+        is_cpu_build = not torch.backends.cuda.is_built()
+        cause = f"torch {torch.__version__} is built without CUDA" if is_cpu_build else "no GPU is available"
+        say(f"--cuda: {cause}, so training on the CPU" + "; pytorch.org has builds for NVIDIA GPUs" * is_cpu_build)
         return torch.device("cpu")
     try:
         device = torch.device(name or ("cuda" if cuda else "cpu"))
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        if gpu_module(device) and device.index is None:
+            device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", "0")))
         torch.zeros(1, dtype=torch.float64, device=device).item()
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         cause = str(error).splitlines()[0]
         raise UserError(f"device {name or 'cuda'} cannot be used ({cause}): use --device cpu") from error
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    if gpu := gpu_module(device):
+        gpu.set_device(device)
     return device
 
 
+def gpu_module(device: torch.device) -> Any:
+    """torch.cuda, or the module of another device that has its interface. None if the device has no graphs."""
+    module = getattr(torch, device.type, None)
+    return module if hasattr(module, "CUDAGraph") else None
+
+
 def choose_runner(runner: str, device: torch.device) -> str:
-    fastest = {"cpu": "onnx", "cuda": "cuda-graph"}.get(device.type, "eager")
+    fastest = "onnx" if device.type == "cpu" else "cuda-graph" if gpu_module(device) else "eager"
     if runner not in ("auto", "eager", fastest):
         raise UserError(f"--runner {runner} does not run on {device.type}: use --runner auto")
     return fastest if runner == "auto" else runner

@@ -15,6 +15,8 @@ from a2c_runtime.capture import library
 from a2c_runtime.capture.calls.helpers import Helpers
 from a2c_runtime.capture.draws import Draws
 from a2c_runtime.capture.effects import Effect, already_done, current
+from a2c_runtime.capture.host import CPU, HostCopies, HostedScan
+from a2c_runtime.capture.joined import Joined, in_turn, with_parts_inside
 from a2c_runtime.capture.program import NotCapturable, Program
 from a2c_runtime.capture.python_state import Place, Watch
 from a2c_runtime.capture.recording import Recorder
@@ -39,9 +41,10 @@ class StaleReplay(UserError):
 class Capturer:
     """Captures functions for one runner: "onnx" (the CPU's), "cuda-graph" or "eager"."""
 
-    def __init__(self, runner: str, threads: int = 1, say: Callable[[str], None] = print) -> None:
-        self.runner, self.say = runner, say
-        self.device = torch.device("cuda" if runner == "cuda-graph" else "cpu")
+    def __init__(
+        self, runner: str, threads: int = 1, say: Callable[[str], None] = print, device: torch.device = CPU
+    ) -> None:
+        self.runner, self.say, self.device = runner, say, device
         self.helpers = Helpers(threads)
         self.functions: list[Captured] = []
         self.scans: list[Scan] = []
@@ -65,11 +68,28 @@ class Capturer:
 
         It stops early once `until()` is True, and the records are then padded with zeros.
         """
-        self.scans.append(Scan(self(function, *context), length, until))  # type: ignore[arg-type]
+        step: Any = self(function, *context)
+        self.scans.append(Scan(step, length, until))
+        if any(getattr(thing, "is_acted_on_from_host", False) is True for thing in context):
+            return HostedScan(self.scans[-1], step.move_to_host())
         return self.scans[-1]
 
+    def join(self, collect: Callable, update: Callable) -> Callable[..., tuple[Any, Any, Any]]:
+        """From `(carry, *arguments)` to `collect`'s carry and records, and `update(records, carry, *arguments)`.
+
+        `update` is plain Python that calls captured functions. On a GPU they become one graph, where they can.
+        """
+        return Joined(self, collect, update) if self.runner == "cuda-graph" else in_turn(collect, update)
+
+    def around(self, function: Callable, parts: Sequence["Captured"], name: str) -> "Captured":
+        """`function` as one recording, with the captured `parts` that it calls inside it."""
+        self.functions.append(whole := Captured(self, function, ()))
+        whole.function = partial(with_parts_inside, function)
+        whole.name, whole.parts = name, parts
+        return whole
+
     def eager_functions(self) -> list[str]:
-        return [function.name for function in self.functions if function.reason]
+        return [function.name for function in self.functions if function.reason and not function.parts]
 
     def report(self) -> dict[str, dict[str, Any]]:
         """How each function that has been called runs."""
@@ -110,7 +130,7 @@ class Capturer:
             for write in ripe
             if not write.storage.expired() and (not write.is_argument or write.tensor() is not None)
         ]
-        return [write for write in alive if not is_result(write.storage.cdata)]
+        return [write for write in alive if not is_result(write.storage.cdata) and not write.has_moved()]
 
     def close(self) -> None:
         """Let go of the replays now: a CUDA graph that is collected during another's capture spoils that."""
@@ -120,10 +140,10 @@ class Capturer:
         self.scans.clear()
 
     def make_runner(self, program: Program, take: Take) -> Any:
-        if self.runner == "cuda-graph":
+        if take.recorder.device != CPU:
             from a2c_runtime.capture.cuda_runner import CudaRunner
 
-            return CudaRunner(program, take.tensors, take.recorder.effects)
+            return CudaRunner(program, take.tensors, take.recorder.effects, self.device)
         from a2c_runtime.capture.cpu_runner import CpuRunner
 
         if not all(tensor.is_cpu for tensor in program.operands(take.tensors)):
@@ -135,15 +155,19 @@ class Captured:
     def __init__(self, owner: Capturer, function: Callable, context: tuple) -> None:
         self.owner, self.function, self.roots = owner, partial(function, *context), (function, *context)
         self.name = getattr(function, "__name__", type(function).__name__)
-        self.is_eager, self.reason = owner.runner == "eager", ""
+        self.is_eager, self.reason, self.device = owner.runner == "eager", "", owner.device
+        self.parts: Sequence[Captured] = ()  # see Capturer.around
+        self._copies: HostCopies | None = None
         self.replays: list[Replay] = []  # the one that was used last comes first
-        self.recordings = self.taken_over = self._warm_up_calls = 0
+        self.calls = self.recordings = self.taken_over = self._warm_up_calls = 0
         self._variables: set[Variable] = set()
 
     def __call__(self, *arguments: Any) -> Any:
         if current.recorder:
-            current.recorder.object("it calls another captured function")
+            if not current.is_joining:
+                current.recorder.object("it calls another captured function")
             return self.function(*arguments)
+        self.calls += 1
         for replay in self.replays:
             if (result := replay(arguments)) is not MISSED:
                 if replay is not self.replays[0]:
@@ -155,6 +179,11 @@ class Captured:
             return self._eagerly(arguments)
         return self(*arguments) if self._takes_over(arguments) else self._recorded(arguments)
 
+    def move_to_host(self) -> HostCopies:
+        self._copies, self.device = HostCopies(self.device), CPU
+        self.function = partial(self._copies.call, self.function)
+        return self._copies
+
     def finish(self, abandoned: Replay, arguments: tuple) -> Any:
         """The call that a replay gave up on, without repeating the effects that it had."""
         done, abandoned.runner.effects_done = abandoned.runner.effects_done, []
@@ -163,10 +192,10 @@ class Captured:
 
     def report(self) -> dict[str, Any]:
         if not self.replays:
-            return {"engine": "eager"} | ({"reason": self.reason} if self.reason else {})
+            return {"engine": "in parts" if self.parts else "eager"} | ({"reason": self.reason} if self.reason else {})
         calls = [node for replay in self.replays for node in replay.runner.torch_calls]
         names = sorted({node.name for node in calls if not isinstance(node.op, Effect)})
-        return {"engine": "compiled" if self.owner.runner == "onnx" else self.owner.runner, "torch_operations": names}
+        return {"engine": "compiled" if self.device == CPU else self.owner.runner, "torch_operations": names}
 
     def _eagerly(self, arguments: tuple) -> Any:
         with Draws():
@@ -201,8 +230,9 @@ class Captured:
                 return self._eagerly(arguments)
             self.recordings += 1
             objects = [x for x in leaves(arguments) if not isinstance(x, (Tensor, *PLAIN))]
-            take, watch = Take(self.function, arguments, Recorder(self.owner.device)), Watch(*self.roots, *objects)
-            take.recorder.ties_loops = self.owner.runner == "onnx"
+            objects += [root for part in self.parts for root in part.roots]
+            take, watch = Take(self.function, arguments, Recorder(self.device)), Watch(*self.roots, *objects)
+            take.recorder.ties_loops = self.device == CPU
             returned = take.run(watch.following())
             self._note(take.writes())
             try:
@@ -226,7 +256,9 @@ class Captured:
                 raise NotCapturable(f"{watch.wrote}: keep that in a tensor, and change it in place")
             return take.returned
         given = leaves(take.arguments)
-        variables: list[Variable] = [place for place in watch.places if place in self._variables and _can_vary(place)]
+        variables: list[Variable] = [
+            place for place in watch.places if place in self._variables and self._can_vary(place)
+        ]
         variables += [n for n, x in enumerate(given) if n in self._variables and type(x) in (int, float)]
         replay = Replay(
             take, watch, sorted(variables, key=lambda x: str(getattr(x, "name", x))), self.owner.make_runner
@@ -237,6 +269,7 @@ class Captured:
         return result
 
     def _note(self, writes: list[Write]) -> None:
+        writes = [self._copies.as_on_gpu(write) for write in writes] if self._copies else writes
         self.owner.writes += [write._replace(function=self.name, update=self.owner.updates) for write in writes]
 
     def _reason_not_to_record(self, arguments: tuple) -> str:
@@ -250,7 +283,7 @@ class Captured:
                 name = f"argument {change + 1}" if isinstance(change, int) else f"`{change.name}`"
                 where = replay.pins.get(change) or getattr(change, "line", "")
                 cause = f"{name} keeps changing, and cannot be followed as it is used ({where}): keep it in a tensor"
-                if isinstance(change, int) or _can_vary(change):
+                if isinstance(change, int) or self._can_vary(change):
                     self._variables.add(change)
         return cause if self.recordings > SPARE_RECORDINGS + self.owner.updates // 100 else ""
 
@@ -259,12 +292,10 @@ class Captured:
         if code and ".py:" not in reason:
             reason += f" ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
         self.is_eager, self.reason, self.replays = True, reason, []
-        self.owner.say(f"{self.name} runs eagerly: {reason}")
+        self.owner.say(f"{self.name} {'is not one graph' if self.parts else 'runs eagerly'}: {reason}")
         self.owner.on_torch_work()
 
-
-def _can_vary(place: Place) -> bool:
-    value = place.now()
-    return place.settable and (
-        type(value) in (int, float, np.float64) or (type(value) is Tensor and not value.requires_grad)
-    )
+    def _can_vary(self, place: Place) -> bool:
+        value = place.now()
+        is_plain_tensor = type(value) is Tensor and not value.requires_grad and value.device == self.device
+        return place.settable and (type(value) in (int, float, np.float64) or is_plain_tensor)

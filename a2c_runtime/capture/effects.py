@@ -13,6 +13,7 @@ from a2c_runtime.capture.python_state import paused
 
 class _Current(threading.local):
     recorder: Any = None
+    is_joining = False  # whether captured functions belong in the recording of their caller
     done: list[list[Tensor]] | None = None
     step_keys: Iterator[Tensor] | None = None  # for draws that stand for one in each step of a loop
 
@@ -28,6 +29,12 @@ def already_done(results: Sequence[list[Tensor]]) -> Iterator[None]:
         yield
     finally:
         current.done = None
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    with paused(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
 
 
 class Effect:

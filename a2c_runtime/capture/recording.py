@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from a2c_runtime.base.devices import gpu_module
 from a2c_runtime.base.trees import leaves, map_leaves
 from a2c_runtime.capture.draws import Draws, OperationMode, is_key_draw
 from a2c_runtime.capture.effects import Effect, current
@@ -250,8 +251,8 @@ class Recorder(OperationMode):
     def _note_generator(self, args: tuple, kwargs: dict) -> None:
         device = kwargs.get("device") or next((x.device for x in leaves(args) if isinstance(x, Tensor)), None)
         generator: Any = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)), None)
-        if generator is None and device and device.type == "cuda":
-            generator = torch.cuda.default_generators[device.index or 0]
+        if generator is None and device and (gpu := gpu_module(device)):
+            generator = gpu.default_generators[gpu.current_device() if device.index is None else device.index]
         generator = generator or torch.default_generator
         if all(generator._cdata != known._cdata for known in self.generators):
             self.generators[generator] = generator.get_state()

@@ -10,6 +10,7 @@ from torch import Tensor
 from a2c_runtime.base.trees import leaves, map_leaves, with_leaves
 from a2c_runtime.capture.ahead import portable, scout_for
 from a2c_runtime.capture.compiler.plan import FIRST_ARGUMENT
+from a2c_runtime.capture.effects import current
 from a2c_runtime.capture.linking import Link, can_link
 from a2c_runtime.capture.replay import Replay
 from a2c_runtime.capture.results import ResultPool, Results
@@ -30,6 +31,8 @@ class Scan:
         self._unrolled: _Unrolled | None = None
 
     def __call__(self, carry: Any) -> tuple[Any, Any]:
+        if current.recorder:
+            return self.step_by_step(carry, [])
         self.is_running, replays = True, self.step.replays
         if replays and replays[0] is not self._replay:
             self._replay = replays[0]

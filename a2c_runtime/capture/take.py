@@ -30,6 +30,10 @@ class Write(NamedTuple):
     function: str = ""
     update: int = 0
 
+    def has_moved(self) -> bool:
+        """Whether the tensor has since been given other memory, as by `weight.data = ...`."""
+        return (tensor := self.tensor()) is not None and tensor.untyped_storage()._cdata != self.storage.cdata
+
 
 def write_to(tensor: Any, is_argument: bool, line: str) -> Write:
     return Write(weakref.ref(tensor), StorageWeakRef(tensor.untyped_storage()), is_argument, line)

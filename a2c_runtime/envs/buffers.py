@@ -8,6 +8,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
+from a2c_runtime.base.devices import gpu_module
 from a2c_runtime.base.masks import mask_size
 from a2c_runtime.envs.writer import ObservationWriter, has_mask
 from a2c_runtime.spaces import parts_of, storage_dtype, torch_dtype
@@ -29,7 +30,7 @@ class Mirrored:
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, tensor_envs: bool) -> None:
         self.host = self.tensor = torch.zeros(tuple(shape), dtype=dtype, device=device)
         if not tensor_envs and device.type != "cpu":
-            self.host = torch.zeros(tuple(shape), dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+            self.host = torch.zeros(tuple(shape), dtype=dtype, device="cpu", pin_memory=bool(gpu_module(device)))
         self.array: Any = self.tensor if tensor_envs else self.host.numpy()
 
     def upload(self) -> None:

@@ -133,7 +133,7 @@ def _native(recipe: Recipe, num_envs: int, device: str) -> Envs:
         raise UserError(f"{name} has no native version: use --vector auto, or write one as docs/environments.md shows")
     limit = recipe.config.max_episode_steps or recipe.spec.max_episode_steps
     masks = "the env's action_mask function" if physics.action_mask else None
-    if device.startswith("cuda"):
+    if device != "cpu":
         require("numba_cuda", "cuda")
         from a2c_runtime.envs.native.cuda import CudaEnvs
 

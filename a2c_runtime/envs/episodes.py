@@ -5,17 +5,15 @@ from itertools import zip_longest
 from typing import Any
 
 import numpy as np
-import torch
 
-from a2c_runtime.envs.buffers import to_numpy
-
+RECENT = 100  # episodes
 MOST_PENDING_STEPS = 1 << 16  # so many still fit in cache
 
 
 class Episodes:
     def __init__(self, num_envs: int) -> None:
         self.count = self._reported = 0
-        self.recent: deque[float] = deque(maxlen=100)
+        self.recent: deque[float] = deque(maxlen=RECENT)
         self._history: list[Any] = []  # the rewards, ends and validity of the steps that are not yet tallied
         self._rows = self._counted_rows = 0
         self._valid_steps: Any = 0
@@ -23,7 +21,7 @@ class Episodes:
         self._unlogged: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
 
     def add(self, rewards: Any, ended: Any, valid: Any) -> None:
-        """Take [T, N] arrays. Tensors stay on their device for now."""
+        """Take [T, N] arrays."""
         if not self._history or self._rows + len(rewards) > len(self._history[0]):
             self._make_room(rewards, ended, valid)
         rows, history = slice(self._rows, self._rows + len(rewards)), self._history
@@ -36,7 +34,7 @@ class Episodes:
         history[0][row], history[1][row], history[2][row], self._rows = rewards, ended, valid, row + 1
 
     def take_valid_steps(self) -> Any:
-        """How many there have been since the last call: a number, or a tensor where the envs give those."""
+        """How many there have been since the last call: a number, or a tensor on a GPU."""
         self._count_valid_steps()
         steps, self._valid_steps = self._valid_steps, 0
         return steps
@@ -80,7 +78,7 @@ class Episodes:
         self.count = self._reported + sum(new for _, new, _, _ in reports)
         latest_first = zip_longest(*(reversed(returns) for *_, returns in reports))
         fresh = [value for values in latest_first for value in values if value is not None]
-        self.recent = deque([*reports[0][2], *reversed(fresh)], maxlen=100)
+        self.recent = deque([*reports[0][2], *reversed(fresh)], maxlen=RECENT)
 
     def restore(self, count: int, recent: list[float]) -> None:
         self.count = self._reported = count
@@ -89,24 +87,21 @@ class Episodes:
     def _count_valid_steps(self) -> None:
         if self._rows > self._counted_rows:
             valid = self._history[2][self._counted_rows : self._rows]
-            self._valid_steps += valid.sum() if isinstance(valid, torch.Tensor) else np.count_nonzero(valid)
+            self._valid_steps += np.count_nonzero(valid)
         self._counted_rows = self._rows
 
     def _make_room(self, *arrays: Any) -> None:
-        (steps, num_envs), on_device = arrays[0].shape, isinstance(arrays[0], torch.Tensor)
-        if on_device and self._history:  # to tally would be to wait for it
-            self._history = [torch.cat([old, old, new]) for old, new in zip(self._history, arrays, strict=True)]
-            return
+        steps, num_envs = arrays[0].shape
         self._tally()
         if not self._history or steps > len(self._history[0]):
             shape = max(steps, MOST_PENDING_STEPS // num_envs), num_envs
-            self._history = [x.new_zeros(shape) if on_device else np.zeros(shape, x.dtype) for x in arrays]
+            self._history = [np.zeros(shape, np.asarray(x).dtype) for x in arrays]
 
     def _tally(self) -> None:
         if not self._rows:
             return
         self._count_valid_steps()
-        rewards, ended, valid = (to_numpy(array[: self._rows]) for array in self._history)
+        rewards, ended, valid = (array[: self._rows] for array in self._history)
         self._rows = self._counted_rows = 0
         num_envs = rewards.shape[1]
         last_steps = ended.ravel().nonzero()[0]
@@ -114,10 +109,13 @@ class Episodes:
         totals = self._sums_between_ends(rewards * valid, valid, rows, envs)
         if len(rows):
             returns, lengths = totals
-            self.count += len(rows)
-            self.recent.extend(returns[-100:].tolist())
-            self.note("charts/episodic_return", returns.sum(), len(rows))
-            self.note("charts/episodic_length", lengths.sum(), len(rows))
+            self._note_ended(len(rows), returns.sum(), lengths.sum(), returns[-RECENT:].tolist())
+
+    def _note_ended(self, count: int, returns: float, lengths: float, latest: list[float]) -> None:
+        self.count += count
+        self.recent.extend(latest)
+        self.note("charts/episodic_return", returns, count)
+        self.note("charts/episodic_length", lengths, count)
 
     def _sums_between_ends(
         self, rewards: np.ndarray, valid: np.ndarray, rows: np.ndarray, envs: np.ndarray

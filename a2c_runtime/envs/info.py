@@ -1,7 +1,6 @@
 """The numbers in the envs' `info`: as tensors for the step function, and as means for the log."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from a2c_runtime.capture.effects import FixedEffect
-from a2c_runtime.capture.python_state import paused
+from a2c_runtime.capture.effects import FixedEffect, unrecorded
 from a2c_runtime.envs.buffers import Mirrored, to_numpy
 from a2c_runtime.envs.episodes import Episodes
 from a2c_runtime.errors import UserError
@@ -20,8 +18,8 @@ from a2c_runtime.errors import UserError
 class Info:
     """`info[key]` has a float32 for each env, from its last step. It is 0 where that step was not valid."""
 
-    def __init__(self, reader: "InfoReader") -> None:
-        self._reader, self._read = reader, dict[tuple[str, float | None], Tensor]()
+    def __init__(self, reader: "InfoReader", device: torch.device) -> None:
+        self._reader, self._device, self._read = reader, device, dict[tuple[str, float | None], Tensor]()
 
     def __getitem__(self, key: str) -> Tensor:
         return self._once(key, None)
@@ -34,7 +32,7 @@ class Info:
         """An effect that a step has twice cannot be linked, or run ahead."""
         if (key, default) not in self._read:
             self._read[key, default] = self._reader.read(key, default)
-        return self._read[key, default].clone()
+        return self._read[key, default].to(self._device, copy=True)
 
 
 class InfoReader:
@@ -44,12 +42,15 @@ class InfoReader:
         self._forwarded: set[str] = set()
         self.linked: Any = None  # the envs' LinkedSteps, if machine code can step them
         self.scout: Any = None  # their PoolScout, if they can run ahead
+        self.columns: dict[str, Tensor] | None = None  # the numbers, if a graph holds the envs' step
         self.latest: dict[str, Any] = {}
         self.ended: Any = False
 
     def read(self, key: str, default: float | None) -> Tensor:
+        if self.columns is not None:
+            return self._column(self.columns, key, default)
         if (key, default) not in self._reads:
-            with _unrecorded():
+            with unrecorded():  # a key is first read while the step function is being recorded
                 values = Mirrored((len(self._valid),), torch.float32, *self._place)
             fill = partial(self._fill, key, default, values)
             self._reads[key, default] = FixedEffect(f"info[{key!r}]", [], [values.tensor], fill)
@@ -58,6 +59,17 @@ class InfoReader:
             if self.linked:
                 self._reads[key, default].native = self.linked.info_reader(key, values.array)
         return self._reads[key, default]()[0]
+
+    def _column(self, columns: dict[str, Tensor], key: str, default: float | None) -> Tensor:
+        if key not in columns and default is None:
+            raise self._missing(key, list(columns))
+        return torch.where(self._valid, columns.get(key, default), 0).float()  # type: ignore[arg-type]
+
+    def _missing(self, key: str, keys: Sequence[str]) -> UserError:
+        return UserError(
+            f"{self._name} gave no info[{key!r}] on a step, where its keys were {sorted(keys)}: "
+            f"if it comes only now and then, read it with info.get({key!r}, 0.0)"
+        )
 
     def _fill(self, key: str, default: float | None, values: Mirrored) -> None:
         if key not in self._forwarded and hasattr(self._envs, "forward_info"):
@@ -81,20 +93,10 @@ class InfoReader:
                 values.array[rows & ~given] = default
             elif (key not in info or f"_{key}" in info) and (rows & ~given).any():
                 keys = self._envs.info_keys() if hasattr(self._envs, "info_keys") else [k for k in info if k[0] != "_"]
-                raise UserError(
-                    f"{self._name} gave no info[{key!r}] on a step, where its keys were {sorted(keys)}: "
-                    f"if it comes only now and then, read it with info.get({key!r}, 0.0)"
-                )
+                raise self._missing(key, keys)
         if values.host.is_cpu and not values.host.isfinite().all():
             raise UserError(f"{self._name} gave a NaN or infinite info[{key!r}]")
         values.upload()
-
-
-@contextmanager
-def _unrecorded() -> Iterator[None]:
-    """A key is first read while the step function is being recorded, and its buffer is no part of that."""
-    with paused(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        yield
 
 
 def _numbers(info: dict[str, Any], key: str, count: int, env_name: str) -> np.ndarray:

@@ -16,11 +16,14 @@ from a2c_runtime.envs.autoreset import declared_mode, undeclared
 from a2c_runtime.envs.buffers import Mirrored, ObservationBuffer, Stored, to_numpy
 from a2c_runtime.envs.config import Envs
 from a2c_runtime.envs.episodes import Episodes
+from a2c_runtime.envs.gpu_episodes import GpuEpisodes
 from a2c_runtime.envs.info import Info, InfoLog, InfoReader
 from a2c_runtime.envs.python.pool import PoolEnvs
 from a2c_runtime.envs.scout import PoolScout
 from a2c_runtime.errors import UserError
 from a2c_runtime.spaces import parts_of, skeleton, torch_dtype
+
+CPU = torch.device("cpu")
 
 
 class Outcome(NamedTuple):
@@ -42,9 +45,19 @@ class NonFiniteAction(UserError):
 
 class TensorEnvs:
     def __init__(
-        self, envs: Envs, name: str, device: torch.device, seed: int, whole_episodes: bool, log_info: Sequence[str] = ()
+        self,
+        envs: Envs,
+        name: str,
+        device: torch.device,
+        seed: int,
+        whole_episodes: bool,
+        log_info: Sequence[str] = (),
+        host_can_act: bool = False,
     ) -> None:
-        """With `whole_episodes`, each env's steps stop being valid at the end of its episode, until `reset`."""
+        """With `whole_episodes`, each env's steps stop being valid at the end of its episode, until `reset`.
+
+        With `host_can_act`, a scan over envs of the CPU runs there too, whatever the `device`.
+        """
         self.vector_env = vector_env = envs.vector_env
         self.name, self.count, self.device, self.whole_episodes = name, vector_env.num_envs, device, whole_episodes
         self.same_step, self._clip_rewards = autoreset_mode(vector_env) is AutoresetMode.SAME_STEP, envs.clip_rewards
@@ -52,7 +65,9 @@ class TensorEnvs:
         self._first = vector_env.reset(seed=seed)
         sample = parts_of(spaces[0], "observation")[0].pick(self._first[0])
         self._env_device = sample.device if isinstance(sample, Tensor) else None
-        self.on_gpu = self._env_device is not None and device.type != "cpu"
+        self.is_acted_on_from_host = host_can_act and device != CPU and self._env_device in (None, CPU)
+        self._home = device = CPU if self.is_acted_on_from_host else device  # of the buffers
+        self.on_gpu = self._env_device is not None and device != CPU
         place = device, self._env_device is not None
         may_mask = envs.backend != "native" or envs.mask_function is not None
         self.seen = ObservationBuffer(spaces, self.count, may_mask, *place)
@@ -62,7 +77,10 @@ class TensorEnvs:
         self._flags = [Mirrored((self.count,), torch.bool, *place) for _ in ("terminated", "truncated", "valid")]
         self._outputs = [self._reward, *self._flags, *self.seen.all, *(self._final.buffers if self._final else ())]
         self._uploads = [output for output in self._outputs if output.host is not output.tensor]
-        self.episodes = Episodes(self.count)
+        self.episodes = GpuEpisodes(self.count, device) if self.on_gpu else Episodes(self.count)
+        self._lacked_final = (
+            torch.zeros((), dtype=torch.bool, device=device) if self.on_gpu and self.same_step else None
+        )
         self._info_log = InfoLog(log_info, self.episodes, name, self.same_step) if log_info else None
         self.info = InfoReader(vector_env, name, self.same_step, self._flags[2].array, place)
 
@@ -80,6 +98,9 @@ class TensorEnvs:
         self._skeleton = skeleton(spaces[1])
         self._sent = self._for_env() if device.type == "cpu" and not self._env_device else None
         self.on_step: Callable[[], None] | None = None
+        self._is_recordable = envs.backend == "native" and self.on_gpu and not (whole_episodes or log_info)
+        if self._is_recordable:
+            self.info.columns = vector_env.info_columns  # type: ignore[attr-defined]
         self.scout, self._steps_ahead = None, 0
         if isinstance(vector_env, PoolEnvs) and vector_env.can_run_ahead and device.type == "cpu":
             self.scout = self.info.scout = PoolScout(vector_env, self._note_step_ahead)
@@ -90,9 +111,22 @@ class TensorEnvs:
         source = f"the observation's {MASK!r}" if self.seen.mask_is_observed else self._mask_source
         return [f"action masks: from {source}"] if source and self.seen.mask else []
 
+    def own_tensors(self) -> list[Tensor]:
+        """What a step changes, where a recording sees that."""
+        if not self._is_recordable:
+            return []
+        return [*self._step.outputs, *self.episodes.state, *self.vector_env.arrays]  # type: ignore[attr-defined]
+
+    def refuse_past_faults(self) -> None:
+        """Those that it would have taken a wait for the GPU to see at once."""
+        if self._lacked_final is not None and self._lacked_final:
+            raise self._no_final_observation()
+
     def reset(self) -> Stored:
         """Start a new episode in every env. Those under way are not counted."""
-        (obs, info), self._first = self._first or self.vector_env.reset(), None  # type: ignore[assignment]
+        (obs, info), self._first = self._at_home(self._first or self.vector_env.reset()), None  # type: ignore[assignment]
+        if self._uploads:
+            self._reward.tensor.cpu()  # waits for the last step's uploads, whose memory is about to be written
         self.episodes.abandon_unfinished()
         terminated, truncated, valid = (flag.array for flag in self._flags)
         terminated[...], truncated[...], valid[...] = False, False, True
@@ -101,13 +135,16 @@ class TensorEnvs:
         for buffer in self.seen.all:
             buffer.upload()
         self._check_finite("observation", [buffer.host for buffer in self.seen.buffers])
-        return map_leaves(Tensor.clone, self.seen.stored)
+        return map_leaves(lambda tensor: tensor.to(self.device, copy=True), self.seen.stored)
 
     def step(self, actions: Sequence[Tensor]) -> Outcome:
         """`actions` has a tensor for each part of the action space, as Actions.to_env gives them."""
         if not all(_is_finite(action) for action in actions):
             raise NonFiniteAction("the policy gave a NaN or infinite action")
-        reward, terminated, truncated, valid, *rest = self._step(*actions)
+        outputs = self._step_in_view(*actions) if self._is_recordable else self._step(*actions)
+        if self.is_acted_on_from_host:
+            outputs = [tensor.to(self.device) for tensor in outputs]  # in a scan, that stands for the CPU
+        reward, terminated, truncated, valid, *rest = outputs
         parts = len(self.seen.buffers)
         obs = Stored(tuple(rest[:parts]), rest[parts] if self.seen.mask else None)
         final_obs = Stored(tuple(rest[-parts:])) if self.same_step else None
@@ -115,31 +152,49 @@ class TensorEnvs:
         self._check_finite("reward", [reward])
         first = terminated | truncated if self.same_step else ~valid
         reward = reward.sign() if self._clip_rewards else reward
-        return Outcome(obs, reward, terminated, truncated, valid, first, final_obs, Info(self.info))
+        return Outcome(obs, reward, terminated, truncated, valid, first, final_obs, Info(self.info, self.device))
 
     def are_done(self) -> bool:
         """With whole episodes: whether each has ended."""
         terminated, truncated, valid = (flag.array for flag in self._flags)
         return not (valid & ~(terminated | truncated)).any()
 
-    def _advance(self) -> None:
+    def _step_in_view(self, actions: Tensor) -> list[Tensor]:
+        """As tensor operations and not as an effect, so that a graph holds the step."""
+        self._transition(actions)
+        return [tensor.clone() for tensor in self._step.outputs]
+
+    def _transition(self, actions: Any) -> tuple[Any, dict[str, Any]]:
         terminated, truncated, valid = self._flags[0].array, self._flags[1].array, self._flags[2].array
-        reward, seen = self._reward.array, self.seen
+        reward = self._reward.array
         if self.whole_episodes:
             valid &= ~(terminated | truncated)
         elif not self.same_step:
             valid[...] = ~(terminated | truncated)
-        sent = self._for_env() if self._sent is None else self._sent
-        obs, reward[...], terminated[...], truncated[...], info = self.vector_env.step(sent)
+        stepped = self.vector_env.step(actions)
+        obs, reward[...], terminated[...], truncated[...], info = (
+            self._at_home(stepped) if self._env_device else stepped
+        )
         ended = terminated | truncated
-        seen.write(obs, info)
+        self.seen.write(obs, info)
         self.episodes.add_step(reward, ended, valid)
+        return ended, info
+
+    def _at_home(self, results: Any) -> Any:
+        """An env's tensors may be on another device than the learner's."""
+        if self._env_device in (None, self._home):
+            return results
+        return map_leaves(lambda x: x.to(self._home) if isinstance(x, Tensor) else x, results)
+
+    def _advance(self) -> None:
+        ended, info = self._transition(self._for_env() if self._sent is None else self._sent)
+        seen, valid = self.seen, self._flags[2].array
         self.info.latest, self.info.ended = info, ended
         if seen.was_masked:
             acts_next = valid & ~ended if self.whole_episodes else self.same_step or ~ended
             self._check_masks(acts_next)
         if self._final:
-            self._keep_final_observations(self._final, info, truncated & ~terminated)
+            self._keep_final_observations(self._final, info, self._flags[1].array & ~self._flags[0].array)
         if self._info_log:
             self._info_log.note(to_numpy(valid), to_numpy(ended), info)
         if self._uploads:
@@ -182,11 +237,17 @@ class TensorEnvs:
                 rows = torch.as_tensor(cut).view(-1, *[1] * len(part.space.shape))
                 buffer.array[...] = torch.where(rows, batch.view(latest.array.shape), latest.array)  # no wait for a GPU
                 continue
+            if final is None and self._lacked_final is not None:
+                self._lacked_final |= cut.any()
+                continue
             for index in np.flatnonzero(to_numpy(cut)):
                 if final is None:
-                    raise UserError(f"{self.name} resets in the same step but gave no info['final_obs'] on truncation")
+                    raise self._no_final_observation()
                 value = batch[index] if isinstance(final, dict | tuple) else part.pick(final[index])
                 buffer.array[index] = value if isinstance(value, Tensor) else np.reshape(value, part.space.shape)
+
+    def _no_final_observation(self) -> UserError:
+        return UserError(f"{self.name} resets in the same step but gave no info['final_obs'] on truncation")
 
 
 def _is_finite(tensor: Tensor) -> bool:

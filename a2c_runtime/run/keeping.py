@@ -27,6 +27,7 @@ class Kept:
         self._unchanged: dict[str, dict[str, Any]] = {}  # each module's attributes that are as they were made
         self.saved_apart: list[Any] = []  # the checkpoint has entries of its own for these
         self.ignored: list[Any] = []
+        self.transient: list[Tensor] = []  # meant to start afresh in a resumed run
 
     def keep(self, name: str, thing: Any) -> Any:
         """`thing`, as the checkpoint had it if this is its first mention. It is changed in place where it can be."""
@@ -71,7 +72,7 @@ class Kept:
 
     def refuse_unsaved(self, writes: Sequence[Write]) -> None:
         """A resumed run would silently start such a tensor afresh."""
-        things = [*self._things.values(), *self.saved_apart]
+        things = [*self._things.values(), *self.saved_apart, *self.transient]
         things += [parameter for thing in self._things.values() for parameter in parameters_of(thing)]
         saved = {tensor.untyped_storage()._cdata for thing in things for tensor in _tensors(thing, set())}
         for write in writes:

@@ -18,6 +18,7 @@ from a2c_runtime.policy.policy import Policy, memory_size, saved_statistics
 from a2c_runtime.policy.statistics import Normalisers
 from a2c_runtime.run.env_sources import EnvSource
 from a2c_runtime.run.keeping import Kept
+from a2c_runtime.run.placement import host_can_act
 from a2c_runtime.run.progress import Progress
 from a2c_runtime.run.schedule import Schedule
 from a2c_runtime.run.setup import (
@@ -93,7 +94,9 @@ class Run:
         normalisers, statistics = Normalisers(setup.envs.vector_env), saved_statistics(earlier or {})
         normalisers.write(statistics, frozen=False)  # before the first reset
         seed_everything(setup.seed(GLOBAL))
-        envs = TensorEnvs(setup.envs, args.env_id, self.device, setup.seed(ENVS), whole_episodes, args.log_info)
+        options = whole_episodes, args.log_info, host_can_act(agent, args.num_envs)
+        envs = TensorEnvs(setup.envs, args.env_id, self.device, setup.seed(ENVS), *options)
+        self._kept.transient += envs.own_tensors()
         self._state = state = State(setup, self._schedule, envs, agent, optimizer, self._kept, normalisers, statistics)
         if setup.resumed:
             state.restore(setup.resumed, self.say)

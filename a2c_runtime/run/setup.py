@@ -12,7 +12,14 @@ import torch
 
 from a2c_runtime.agent.observations import image_layout
 from a2c_runtime.base import machine
-from a2c_runtime.base.devices import choose_device, choose_runner, derived_seed, seed_everything, torch_settings
+from a2c_runtime.base.devices import (
+    choose_device,
+    choose_runner,
+    derived_seed,
+    gpu_module,
+    seed_everything,
+    torch_settings,
+)
 from a2c_runtime.capture import Capturer
 from a2c_runtime.envs import Envs, make_envs
 from a2c_runtime.envs.adopt import is_vector_env, ready_envs
@@ -86,7 +93,7 @@ def open_setup(
 
     device, cores = choose_device(args.device, args.cuda, progress.say), machine.cores()
     threads = min(args.threads or cores, cores)
-    capture = Capturer(choose_runner(args.runner, device), threads, progress.say)
+    capture = Capturer(choose_runner(args.runner, device), threads, progress.say, device)
     stack.callback(capture.close)
     stack.enter_context(torch_settings(args.tf32))
     stack.enter_context(ranks.joined(device))
@@ -98,9 +105,8 @@ def open_setup(
             return ready_envs(args, env, evaluation.is_separate)
         _refuse_unless_it_fits(args.num_steps, args.num_envs, 0, device)  # before making that many envs
         config = env_config(args, env)  # type: ignore[arg-type]
-        envs = make_envs(
-            config, args.num_envs, args.vector, seed(ENVS), str(device), has_callback, threads=args.threads
-        )
+        place = str(device) if gpu_module(device) else "cpu"
+        envs = make_envs(config, args.num_envs, args.vector, seed(ENVS), place, has_callback, threads=args.threads)
         stack.enter_context(closing(envs.vector_env))
         return envs
 
@@ -145,7 +151,7 @@ def _facts_of(envs: Envs) -> EnvFacts:
         float(high) / 2 - float(low) / 2 for box in boxes for low, high in zip(box.low.flat, box.high.flat, strict=True)
     ]
     size, has_images = max(1, sum(map(gym.spaces.flatdim, seen))), any(map(image_layout, seen))
-    return EnvFacts(size, has_images, len(half_widths), sum(half_widths) / max(1, len(half_widths)))
+    return EnvFacts(size, has_images, len(half_widths), sum(half_widths) / max(1, len(half_widths)), envs.time_limit)
 
 
 def _try_evaluation(args: RunArgs, evaluation: EvalEnv, envs: Envs) -> None:
@@ -201,7 +207,7 @@ def refuse_oversized(setup: Setup, length: int, agent: Any) -> None:
 
 def _refuse_unless_it_fits(length: int, num_envs: int, bytes_a_step: int, device: torch.device) -> None:
     needed = (length + 1) * (num_envs * (bytes_a_step + BYTES_A_STEP) + 8192)
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.memory_bytes()
+    free = gpu.mem_get_info(device)[0] if (gpu := gpu_module(device)) else machine.memory_bytes()
     if needed > free:
         raise UserError(
             f"a rollout of {num_envs:,} envs by {length:,} steps needs {needed / 2**30:,.1f} GiB and "

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from a2c_runtime.base.devices import gpu_module
 from a2c_runtime.envs.tensors import TensorEnvs
 from a2c_runtime.errors import UserError
 from a2c_runtime.policy.policy import Policy
@@ -78,7 +79,7 @@ class State:
             raise BadWeights(f"the weights became NaN or infinite by step {step:,}: lower --learning-rate{kept}")
 
     def snapshot(self) -> dict[str, Any]:
-        setup, episodes, device = self.setup, self.envs.episodes, self.setup.device
+        setup, episodes, gpu = self.setup, self.envs.episodes, gpu_module(self.setup.device)
         episodes.mean_100()  # brings the count and the recent returns up to date
         statistics = self.read_statistics()
         return {
@@ -106,8 +107,7 @@ class State:
                 "episodes": episodes.count,
                 "recent_returns": list(episodes.recent),
             },
-            "random": {"torch": torch.get_rng_state()}
-            | ({"cuda": torch.cuda.get_rng_state()} if device.type == "cuda" else {}),
+            "random": {"torch": torch.get_rng_state()} | ({"cuda": gpu.get_rng_state()} if gpu else {}),
         }
 
     def restore(self, saved: dict[str, Any], say: Callable[[str], None]) -> None:
@@ -119,8 +119,8 @@ class State:
         self.envs.episodes.restore(saved["counters"]["episodes"], saved["counters"]["recent_returns"])
         if self.setup.ranks.rank == 0:  # other ranks are seeded by the step
             torch.set_rng_state(saved["random"]["torch"])
-            if self.setup.device.type == "cuda" and "cuda" in saved["random"]:
-                torch.cuda.set_rng_state(saved["random"]["cuda"])
+            if (gpu := gpu_module(self.setup.device)) and "cuda" in saved["random"]:
+                gpu.set_rng_state(saved["random"]["cuda"])
         if saved["script"] != self.script.name:
             say(f"this run was trained by {saved['script']}, and goes on with {self.script.name}")
 

@@ -11,6 +11,7 @@ import torch
 from a2c_runtime.capture.captured import StaleReplay
 from a2c_runtime.envs.tensors import NonFiniteAction
 from a2c_runtime.errors import Interrupted
+from a2c_runtime.run import placement
 from a2c_runtime.run.own_metrics import OwnMetrics
 from a2c_runtime.run.progress import Progress
 from a2c_runtime.run.records import Records
@@ -128,7 +129,7 @@ class Supervisor:
         runner = f"{self._capture.runner} runner on {setup.device}"
         first = f"{args.algo} on {args.env_id}: {envs}, {runner}, {start}in {args.run_dir}"
         inputs = *self._state.agent.observations.describe(), *self._state.envs.describe_masks()
-        for line in (first, *setup.notes, *inputs):
+        for line in (first, *placement.remarks(args, self._state.agent, self._state.envs), *setup.notes, *inputs):
             self._progress.say(line)
 
     def _do_what_is_due(self) -> None:
@@ -169,6 +170,7 @@ class Supervisor:
     def _log(self) -> None:
         schedule, episodes, records = self._schedule, self._episodes, self._records
         self._state.check_weights()
+        self._state.envs.refuse_past_faults()
         self._state.read_statistics()  # for the last checkpoint, should the envs' processes fail
         own = self._write_own_lines(but_for_step=schedule.step)
         if self._ranks.size > 1:

@@ -51,6 +51,7 @@ class EnvFacts(NamedTuple):
     has_images: bool
     continuous_actions: int  # how many numbers in one action are
     action_half_width: float  # the mean for those, in the env's units; 0 if there are none
+    time_limit: int | None = None
 
 
 class _NotesChoices(type):
