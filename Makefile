@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: train test check
+.PHONY: train test check versions
 
 train: .venv/requirements.installed
 	$(BIN)/python a2c_vec.py $(ARGS)
@@ -15,6 +15,11 @@ check: .venv/requirements-dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# Needs python3.11 and python3.14, and downloads several GB.
+versions: .venv/requirements-dev.installed
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/python -m pytest -m slow tests/test_install.py -k "versions or cuda_extra" $(ARGS)
 
 .venv/%.installed: %.txt requirements.txt pyproject.toml | .venv
 	$(BIN)/python -m pip install --quiet --requirement $<

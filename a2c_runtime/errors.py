@@ -21,6 +21,14 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UserError(
-            f'{error.name} is not installed: run pip install ".[{extra}]" in the a2c-vec checkout'
-        ) from error
+        command = f"pip install {_packages_of(extra)}"
+        raise UserError(f"{error.name} is not installed: run {command} (a2c-vec's [{extra}] extra)") from error
+
+
+def _packages_of(extra: str) -> str:
+    """By their own names, which need no checkout. A checkout that was never installed has no list of them."""
+    from importlib import metadata
+
+    lines = [line for found in metadata.distributions(name="a2c-vec") for line in found.requires or ()]
+    packages = [line.partition(";")[0].strip() for line in lines if line.endswith(f'extra == "{extra}"')]
+    return " ".join(f'"{package}"' for package in dict.fromkeys(packages or [f".[{extra}]"]))

@@ -146,7 +146,7 @@ def test_a_mistake_gets_one_line_and_leaves_no_run(argv, words):
 )
 def test_a_missing_extra_is_named_before_training(module, argv, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    assert f".[{extra}]" in refusal(trainer, *flags(), *argv)
+    assert f"[{extra}] extra" in refusal(trainer, *flags(), *argv)
     assert not list(Path().iterdir())
 
 

@@ -219,4 +219,4 @@ from training import train
 train(run_dir="run", total_timesteps=300, eval_episodes=1)
 print(refusal(tool, "export", "run"))
 """
-    assert 'onnx is not installed: run pip install ".[export]"' in output_of(launch("-c", code))
+    assert 'onnx is not installed: run pip install "onnx>=' in output_of(launch("-c", code))

@@ -3,8 +3,12 @@
 import contextlib
 import hashlib
 import os
+import time
 import uuid
 from pathlib import Path
+from typing import BinaryIO
+
+READER_PAUSES = 0.01, 0.05, 0.2, 0.7  # seconds
 
 
 def write_atomically(path: Path, content: bytes, durable: bool = False) -> None:
@@ -12,13 +16,36 @@ def write_atomically(path: Path, content: bytes, durable: bool = False) -> None:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
-            file.write(content)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        draft.replace(path)
+            _write(file, content, durable)
+        _replace(path, draft, content)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _replace(path: Path, draft: Path, content: bytes) -> None:
+    """Windows replaces no file that is open. If its reader stays, it is written over, with the draft as a spare."""
+    for pause in READER_PAUSES:
+        with contextlib.suppress(PermissionError):
+            draft.replace(path)
+            return
+        time.sleep(pause)
+    with path.open("wb") as file:
+        _write(file, content, durable=True)
+
+
+def _write(file: BinaryIO, content: bytes, durable: bool) -> None:
+    file.write(content)
+    if durable:
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def discard(path: Path) -> None:
+    """Windows deletes no file that is open, so such a one is emptied."""
+    try:
+        path.unlink(missing_ok=True)
+    except PermissionError:
+        path.write_bytes(b"")
 
 
 def write_cache_entry(path: Path, content: bytes) -> None:

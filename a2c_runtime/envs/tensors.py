@@ -87,6 +87,7 @@ class TensorEnvs:
         kinds = [part.space for part in parts_of(spaces[1], "action")]
         actions = [torch.zeros(self.count, *kind.shape, dtype=torch_dtype(kind.dtype), device=device) for kind in kinds]
         linkable = envs.backend == "native" and device.type == "cpu" and not whole_episodes
+        linkable = linkable and vector_env.kernel.address is not None  # type: ignore[attr-defined]
         if linkable:
             actions = [torch.from_numpy(vector_env.actions)]  # type: ignore[attr-defined]
         self._step = FixedEffect("envs.step", actions, [output.tensor for output in self._outputs], self._advance)

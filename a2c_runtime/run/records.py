@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
+from a2c_runtime.base.files import discard
 from a2c_runtime.errors import UserError
 from a2c_runtime.policy.evaluation import Scores
 from a2c_runtime.run.diagnosis import Diagnosis
@@ -38,7 +39,7 @@ class Records:
         config = {**plain(args.settings()), "provenance": provenance(state.script)}
         write_json(self.folder / CONFIG, config)
         self.logs = stack.enter_context(closing(Logs(self.folder, step)))
-        (self.folder / SUMMARY).unlink(missing_ok=True)  # it tells of an end, and the run now goes on
+        discard(self.folder / SUMMARY)  # it tells of an end, and the run now goes on
         self.logs.follow(self.diagnosis.read)
         if args.track:
             self._tracker = self._track(stack, config)

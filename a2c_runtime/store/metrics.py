@@ -11,7 +11,7 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from a2c_runtime.base.files import write_atomically
+from a2c_runtime.base.files import discard, write_atomically
 from a2c_runtime.errors import UserError
 
 METRICS = "metrics.jsonl"
@@ -41,7 +41,7 @@ class Logs:
             self.last_step = kept[-1]["step"] if kept else 0
             write_atomically(folder / METRICS, b"".join(map(_encode, kept)))
             for old in folder.glob("events.out.tfevents.*.a2c-vec"):
-                old.unlink()
+                discard(old)
             self._lines = (folder / METRICS).open("ab")
             self._events = RecordWriter((folder / f"events.out.tfevents.{time.time():.0f}.a2c-vec").open("wb"))
             self._events.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())

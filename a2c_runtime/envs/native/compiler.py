@@ -33,7 +33,7 @@ CONSTANTS = (bool, int, float, complex, str, bytes, type(None), np.generic, np.n
 
 class MachineCode(NamedTuple):
     call: Callable  # from Python
-    address: int  # for other machine code, by Numba's calling convention
+    address: int | None  # for other machine code, if Numba's calling convention is the one that it follows
     library: Any  # which owns it
 
 
@@ -79,7 +79,7 @@ class Linker:
         cells = tuple(CellType() for _ in code.co_freevars)
         copy = FunctionType(code, namespace, function.__name__, function.__defaults__, cells)
         self._copies[function] = len(self._copies), self.jit(copy)  # first, in case it calls itself
-        self.digest.update(marshal.dumps(code, 2))  # later formats vary with reference counts
+        self.digest.update(marshal.dumps(_without_slices(code), 2))  # later formats vary with reference counts
         names = tuple(sorted(set(_names(code))))
         self._link(function.__defaults__, names)
         namespace |= self._link_names(function.__globals__, names)
@@ -155,7 +155,20 @@ def _loaded(stored: bytes) -> MachineCode:
 
 def _machine_code(compiled: Any) -> MachineCode:
     address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
-    return MachineCode(compiled.entry_point, address, compiled.library)
+    return MachineCode(compiled.entry_point, address if _has_known_convention() else None, compiled.library)
+
+
+def _has_known_convention() -> bool:
+    """A status that is 0 for success, from pointers to the result and to the exception, and then the arguments."""
+    try:
+        from numba.core import callconv
+
+        kind = cpu_target.target_context.call_conv.get_function_type(numba.int64, [numba.int64])
+        *pointers, argument = kind.args
+        shape = str(kind.return_type), [x.is_pointer for x in pointers], str(argument), callconv.RETCODE_OK.constant
+    except (ImportError, AttributeError, TypeError, ValueError):
+        return False
+    return shape == ("i32", [True, True], "i64", 0)
 
 
 def _compile(function: Callable, types: tuple, key: str, **options: Any) -> Any:
@@ -178,6 +191,15 @@ def _in_library(value: Any) -> bool:
 
 def _home(value: Any) -> str:
     return value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None) or ""
+
+
+def _without_slices(constant: Any) -> Any:
+    """From Python 3.14 on, `x[:]` has one as a constant, which marshal's older formats lack."""
+    if isinstance(constant, CodeType):
+        return constant.replace(co_consts=_without_slices(constant.co_consts))
+    if isinstance(constant, tuple):
+        return tuple(map(_without_slices, constant))
+    return repr(constant) if isinstance(constant, slice) else constant
 
 
 def _names(code: CodeType) -> Iterator[str]:
