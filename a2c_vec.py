@@ -118,10 +118,10 @@ class Args(RunArgs):
         own: dict[str, Any] = {} if size else dict(ent_coef=0.01 if ppo else 0.03)
         if ppo or size:
             steps = max(16, min(2048 if few else 4096, batch) // self.num_envs) if ppo else 64
-            rate = (1e-3 if ppo else 2e-3) * (min(1, 24 / env.observation_size) ** (1 / 3) if size else 1)
-            own |= dict(num_steps=steps, optimizer="adam", learning_rate=round(rate, 5), weight_decay=0.3)
+            rate = round((1e-3 if ppo else 2e-3) * (min(1, 24 / env.observation_size) ** (1 / 3) if size else 1), 5)
+            own |= dict(num_steps=steps, optimizer="adam", learning_rate=rate, weight_decay=0.3, layer_norm=True)
         if size:
-            own |= dict(hidden_sizes=(128, 128), layer_norm=True, gae_lambda=0.9 if ppo and not few else 0.95)
+            own |= dict(hidden_sizes=(128, 128), gae_lambda=0.9 if ppo and not few else 0.95)
             own |= dict(gamma=round(min(0.99, max(0.95, 1 - 2 / (env.time_limit or math.inf))), 3))
             own |= dict(log_std=-round(min(1.3, max(0.8, size * min(1, env.action_half_width) ** 2 / 6)), 1))
         return {} if env.has_images or self.memory != "none" or self.algo == "reinforce" else own

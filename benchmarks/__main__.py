@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from a2c_runtime.errors import UserError
-from benchmarks import defaults, edits, godot, learning, memory, native, real_work, seeds, speed, sweep
+from benchmarks import defaults, edits, godot, learning, memory, native, pages, real_work, seeds, speed, sweep
 from benchmarks.results import Results
 from benchmarks.suite import RoundSuite, SeedSuite
 from benchmarks.tables import tables
@@ -16,17 +16,8 @@ BUILDERS: list[Callable[[bool], RoundSuite | SeedSuite]] = [
     *(speed.core, speed.envs, speed.jax, speed.gae, speed.ranks, speed.startup, speed.growth, speed.cuda),
     *(learning.default, learning.scores, learning.untuned, learning.solve, learning.spaces, learning.studies),
     *(real_work.work, real_work.products, edits.edits, native.native, memory.memory, memory.recall),
-    *(
-        defaults.mujoco,
-        defaults.short,
-        defaults.sparse,
-        learning.pixels,
-        learning.graphs,
-        godot.godot,
-        sweep.sweep,
-        seeds.seeds,
-        seeds.agent,
-    ),
+    *(defaults.mujoco, defaults.short, defaults.sparse, learning.pixels, learning.graphs),
+    *(godot.godot, sweep.sweep, seeds.seeds, seeds.agent),
 ]
 SUITES = {build.__name__: build for build in BUILDERS}
 GPU_SUITES = ["cuda", "graphs"]
@@ -48,6 +39,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--no-peers", action="store_true", help="leave out the peers' learning runs")
     add("--tables", action="store_true", help="measure nothing; print the stored results")
     add("--plots", action="store_true", help="measure nothing; draw the stored results")
+    add("--docs", action="store_true", help="measure nothing; write the stored results into the manual's tables")
     add("--results", type=Path, help="results file, with plots beside it (default: benchmarks/results.json and docs/)")
     options = parser.parse_args(argv)
     if unknown := set(options.suites) - set(SUITES):
@@ -87,6 +79,10 @@ def report(name: str, results: Results) -> str:
 def run(options: argparse.Namespace) -> None:
     path = options.results or (Path("runs/benchmarks/results.json") if options.quick else None)
     results, plot_folder = Results(path or HERE / "results.json"), path.parent if path else HERE.parent / "docs"
+    if options.docs:
+        for page in pages.pages():
+            page.write_text(pages.filled(page.read_text(encoding="utf-8"), results, SUITES), encoding="utf-8")
+        return
     names = options.suites + GPU_SUITES * options.cuda
     if options.tables or options.plots:
         names = [name for name in names or SUITES if results.rows(name)]

@@ -24,7 +24,7 @@ BEST_PUBLISHED = {
 WITH_PRESETS = ("Swimmer-v5", "ppo"), ("Ant-v5", "a2c")
 SHORT_ENVS = (
     *("CartPole-v1", "LunarLander-v3", "InvertedPendulum-v5"),
-    *("Taxi-v4", "Hopper-v5", "Reacher-v5"),
+    *("CliffWalking-v1", "Hopper-v5", "Reacher-v5"),
 )
 # The budget, and the best known score. FrozenLake's are the chances of the best policy, by value iteration.
 SPARSE_ENVS = {

@@ -12,7 +12,7 @@ QUICK_STEPS = 10_000
 SOLVE_CAP_SECONDS = 150
 
 # The RL Baselines3 Zoo's benchmark.md: (score, steps) of one tuned run, for A2C and for PPO.
-# It ran LunarLander-v2, HalfCheetah-v3 and Hopper-v3.
+# It ran LunarLander-v2, HalfCheetah-v3 and Hopper-v3. PPO on MuJoCo is in defaults.py.
 PUBLISHED = {
     "CartPole-v1": [(500, 500_000), (500, 100_000)],
     "Acrobot-v1": [(-83, 500_000), (-74, 1_000_000)],
@@ -20,8 +20,8 @@ PUBLISHED = {
     "MountainCarContinuous-v0": [(91, 100_000), (88, 20_000)],
     "Pendulum-v1": [(-163, 1_000_000), (-172, 100_000)],
     "LunarLander-v3": [(156, 200_000), (242, 1_000_000)],
-    "HalfCheetah-v5": [(3041, 1_000_000), (5819, 1_000_000)],
-    "Hopper-v5": [(733, 1_000_000), (2410, 1_000_000)],
+    "HalfCheetah-v5": [(3041, 1_000_000)],
+    "Hopper-v5": [(733, 1_000_000)],
 }
 
 STUDY_ENVS = {"CartPole-v1": 300_000, "Acrobot-v1": 300_000}
@@ -38,11 +38,11 @@ def three_on_mujoco(cells: dict[str, list[Contender]]) -> dict[str, int]:
 
 
 def scores(quick: bool) -> SeedSuite:
-    """The presets' final scores, beside the published ones and within their step budgets."""
+    """Final scores with the preset if there is one, beside the published ones and within their step budgets."""
     goals: list[tuple[str, str, int, str, dict[str, Any]]] = [
         (env_id, algo, steps, f"{score} (published)", {})
         for env_id, published in PUBLISHED.items()
-        for algo, (score, steps) in zip(ALGORITHMS, published, strict=True)
+        for algo, (score, steps) in zip(ALGORITHMS, published, strict=False)
     ]
     goals += [
         ("LunarLander-v3", "a2c", 1_000_000, "200", {}),

@@ -141,10 +141,12 @@ def growth(quick: bool) -> SeedSuite:
 def cuda(quick: bool, device: str = "cuda") -> RoundSuite:
     """On one GPU: GAE, CartPole from 16 to 65,536 envs beside the eager loop, JAX and our CPU path, and Pong."""
     seconds, on_cpu = 0.3 if quick else 1.0, f"{OURS} on the CPU"
+    host_envs = f"{OURS} with envs on the CPU"
     cells = dict(list(gae(quick, device).cells.items())[1::2])
     for work in [Workload(num_envs=num_envs) for num_envs in (16, 4096, 65536)][: 1 if quick else None]:
         cells[str(work)] = [
             ours(OURS, work, seconds, vector="native", device=device),
+            ours(host_envs, work, seconds, device=device),
             ours(on_cpu, work, seconds, vector="native"),
             peer(EAGER, "eager", work, seconds, THREADS[-1:], vector="entry-point", device=device),
             peer(JAX, "jax_gymnax", work, seconds, THREADS[-1:], device=device),
@@ -153,5 +155,5 @@ def cuda(quick: bool, device: str = "cuda") -> RoundSuite:
         ours(OURS, PONG, seconds, vector="entry-point", device=device),
         peer(EAGER, "eager", PONG, seconds, THREADS[-1:], vector="entry-point", device=device),
     ]
-    ratios = [(OURS, other) for other in ("torch loop", EAGER, JAX, on_cpu)]
+    ratios = [(OURS, other) for other in ("torch loop", EAGER, JAX, on_cpu)] + [(host_envs, on_cpu)]
     return RoundSuite(cells, [*SPEED, "microseconds"], ratios, rounds=2 if quick else 3)

@@ -49,13 +49,13 @@ def ratio(ours: list[Sample], theirs: list[Sample], metric: str) -> str:
     return f"{bound}{value if metric == 'steps_per_second' else 1 / value:.2f}x"
 
 
-def markdown(corner: str, entries: dict[str, dict[str, str]]) -> str:
+def markdown(corner: str, entries: dict[str, dict[str, str]], may_turn: bool = True) -> str:
     """Rows by columns, without those that are empty throughout; turned on its side if that is narrower."""
     entries = {name: row for name, row in entries.items() if any(row.values())}
     columns = list(dict.fromkeys(column for row in entries.values() for column, text in row.items() if text))
     lines = [[corner, *columns]]
     lines += [[name, *(row.get(column, "") for column in columns)] for name, row in entries.items()]
-    if len(columns) > max(len(entries), 3):
+    if may_turn and len(columns) > max(len(entries), 3):
         lines = [list(line) for line in zip(*lines, strict=True)]
     lines.insert(1, ["---"] * len(lines[0]))
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) if entries else ""

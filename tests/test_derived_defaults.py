@@ -56,6 +56,17 @@ def test_they_follow_the_spaces_and_the_budget(env, steps, expected):
     assert {name: getattr(args, name) for name in expected} == expected
 
 
+@pytest.mark.parametrize(("limit", "gamma"), [(None, 0.99), (1000, 0.99), (50, 0.96), (5, 0.95)])
+def test_a_short_time_limit_shortens_the_discount(limit, gamma):
+    assert settings_at_start(max_episode_steps=limit).gamma == gamma
+
+
+def test_a2c_takes_adam_and_longer_rollouts_for_continuous_actions_and_a_bonus_for_discrete_ones():
+    continuous, discrete = settings_at_start(algo="a2c"), settings_at_start(None, algo="a2c", preset=False)
+    assert (continuous.optimizer, continuous.num_steps, continuous.ent_coef) == ("adam", 64, 0)
+    assert (discrete.optimizer, discrete.num_steps, discrete.ent_coef) == ("rmsprop", 32, 0.03)
+
+
 def test_a_flag_a_preset_and_a_subclass_each_come_first():
     @dataclasses.dataclass(kw_only=True)
     class Mine(Args):

@@ -1,4 +1,4 @@
-"""The Python in docs/python.md runs as it stands."""
+"""The Python in docs/python.md runs as it stands, and the manual's tables are the stored results."""
 
 import json
 import re
@@ -8,6 +8,10 @@ import textwrap
 from pathlib import Path
 
 import pytest
+
+from benchmarks import pages
+from benchmarks.__main__ import SUITES
+from benchmarks.results import Results
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
@@ -30,3 +34,10 @@ def test_the_loss_recipe(monkeypatch):
     subprocess.run([sys.executable, "mine.py", "--value-penalty", "0.1", "--run-dir", "run"], check=True)
     assert json.loads(Path("run/summary.json").read_text())["eager_functions"] == []
     assert json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])["losses/penalty"] > 0
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/benchmarks.md", "docs/learning.md"])
+def test_the_tables_are_the_stored_results(name):
+    page, results = (ROOT / name).read_text(encoding="utf-8"), Results(ROOT / "benchmarks" / "results.json")
+    emptied = pages.MARKED.sub(r"<!-- results: \1 -->\n", page)
+    assert emptied != page and pages.filled(emptied, results, SUITES) == page, "run python -m benchmarks --docs"

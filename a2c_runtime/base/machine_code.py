@@ -1,6 +1,7 @@
 """Load machine code for this CPU, and call it. It needs no torch, so the workers of a pool can use it."""
 
 import ctypes
+import sys
 import threading
 from collections.abc import Sequence
 from functools import cache, lru_cache
@@ -9,6 +10,9 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
+
+C_FUNCTIONS = """acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 fmod lgamma log log10 log1p
+log2 pow sin sinh tan tanh""".split()
 
 
 class Scratch(threading.local):
@@ -46,10 +50,21 @@ def foreign(function: int) -> Any:
 @lru_cache(maxsize=32)
 def loaded(code: bytes) -> Any:
     """An engine whose functions can be called for as long as it lives."""
+    if sys.platform == "win32":
+        _use_universal_c_library()
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine
+
+
+@cache
+def _use_universal_c_library() -> None:
+    """LLVM would take a function from whichever library it met first, and a process also has the old msvcrt."""
+    library = ctypes.CDLL("ucrtbase")
+    for name in (name + suffix for name in C_FUNCTIONS for suffix in ("", "f")):
+        if function := getattr(library, name, None):
+            llvm.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
 
 
 def host() -> str:
