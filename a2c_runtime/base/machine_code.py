@@ -11,8 +11,8 @@ import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
 
-C_FUNCTIONS = """acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 fmod lgamma log log10 log1p
-log2 pow sin sinh tan tanh""".split()
+C_FUNCTIONS = """acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp expm1 fmod lgamma log log1p
+pow sin sinh tan tanh""".split()
 
 
 class Scratch(threading.local):

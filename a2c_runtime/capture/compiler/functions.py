@@ -182,7 +182,14 @@ def _lgamma(x: Term) -> Term:
     small = from_one.times_plus(from_two * from_two.polynomial(_LGAMMA), 0)  # adding 0 turns -0 into 0
     large = (x - 0.5).times_plus(log - 1, (1 / x).polynomial(_STIRLING))
     result = small.unless(below_one, small - log).unless(x > 3, large)
-    return result.unless_rarely(x < 0, lambda: from_c_library("lgamma", x))
+
+    def reflected() -> Term:
+        """Not the C library's own, which on Windows loses digits near the poles."""
+        near = from_c_library("log", math.pi / abs(from_c_library("sin", _angle_from_pole(x))))
+        whole = near - from_c_library("lgamma", 1 - x.to("float64"))
+        return whole.to("float32").unless(x.equals(-math.inf), math.inf)
+
+    return result.unless_rarely(x < 0, reflected)
 
 
 def _angle_from_pole(x: Term) -> Term:
