@@ -32,7 +32,7 @@ NAME, DLPACK_EXTENSION_DEVICE = "standin", 12
 CPU = torch.device("cpu")
 aten, Key = torch.ops.aten, torch._C.DispatchKey
 counts = Counter()
-state = types.SimpleNamespace(device=0, graph=None, pending=[])
+state = types.SimpleNamespace(device=0, graph=None, pending=[], waits="default")
 _libraries = []
 _contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -78,6 +78,8 @@ def _on_device(host, device):
 def wait():
     if state.graph:
         raise RuntimeError("operation not permitted when stream is capturing")
+    if state.waits == "error":
+        raise RuntimeError("called a synchronizing CUDA operation")
     counts["waits"] += 1
     pending, state.pending = state.pending, []
     for source, content in pending:
@@ -101,11 +103,15 @@ def _device_of(op, args, kwargs):
     if op.overloadpacket is aten.copy_:
         _note_transfer(args[1], args[0].device, not (args[2:] and args[2]))
         return args[0].device
+    if op.overloadpacket in (aten.index, aten._index_put_impl_):  # these upload the CPU's indices and values
+        for tensor in tensors[1:]:
+            _note_transfer(tensor, args[0].device, waits=True) if tensor.is_cpu else None
+        tensors = [tensors[0], *(x for x in tensors[1:] if not x.is_cpu)]
     devices = {x.device for x in tensors if not x.is_cpu or x.ndim}
     if len(devices) > 1 or any(x.is_cpu for x in _changed(op, args, kwargs)):
         raise RuntimeError(f"{op}: expected all tensors to be on the same device, but found {devices}")
     masks = op.overloadpacket is aten.index and any(x.dtype is torch.bool for x in tensors[1:])
-    if masks or op.overloadpacket.__name__ in WAITS:
+    if masks or op.overloadpacket.__name__ in WAITS or op is aten.normal.Tensor_Tensor:
         counts["downloads"] += 1
         wait()
     return devices.pop() if devices else kwargs["device"]
@@ -213,6 +219,9 @@ def graph(captured, stream):
     captured.stream, state.graph, generator = stream, captured, torch.get_rng_state()
     try:
         yield
+    except RuntimeError:
+        counts["failed captures"] += 1
+        raise
     finally:
         state.graph = None
         torch.set_rng_state(generator)
@@ -263,6 +272,8 @@ def _module():
         device_count=lambda: 2,
         current_device=lambda: state.device,
         set_device=lambda device: setattr(state, "device", device.index),
+        get_sync_debug_mode=lambda: state.waits,
+        set_sync_debug_mode=lambda mode: setattr(state, "waits", mode),
         mem_get_info=lambda device: (2**33, 2**33),
         default_generators=[torch.default_generator] * 2,
         get_rng_state=lambda device=None: torch.get_rng_state(),

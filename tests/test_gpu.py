@@ -253,10 +253,45 @@ class Rebinding(Counting):
         return features + self.calls
 
 
+class SettingData(Counting):
+    def edit(self, features):
+        self.calls.data = self.calls + 0.1
+        return features + self.calls
+
+
+class Caching(Plain):
+    def edit(self, features):
+        if "ramp" not in vars(self).setdefault("tables", {}):
+            self.tables["ramp"] = [torch.linspace(0, 1, 16, device=features.device)]
+        return features + self.tables["ramp"][0]
+
+
 @on_stand_in
-@pytest.mark.parametrize("network", [Counting, Rebinding])
+@pytest.mark.parametrize("network", [Counting, Rebinding, SettingData, Caching])
 def test_what_acting_on_the_cpu_changes_reaches_the_gpu(gpu, network):
-    beside_the_cpu(gpu, network=network)
+    def forget(run):
+        if run.update == 3:
+            vars(run.agent.network).get("tables", {}).clear()
+
+    beside_the_cpu(gpu, callback=forget, network=network, total_timesteps=32)
+
+
+@on_any
+def test_a_branch_on_a_number_is_decided_without_the_gpu(gpu):
+    capture, x = Capturer("cuda-graph", say=pytest.fail, device=torch.device(gpu, 0)), torch.ones(1, device=f"{gpu}:0")
+    folded = capture(lambda x, gain: x * gain if 2 * gain < 9 else x - gain)
+    assert [folded(x, float(gain)).item() for gain in (1, 2, 3, 7, 4, 8)] == [1, 2, 3, -6, 4, -7]
+    assert folded.recordings == 3
+
+
+@on_any
+def test_what_would_wait_is_refused_before_a_capture_can_fail(gpu):
+    said, x, failures = [], torch.ones(2, device=f"{gpu}:0"), stand_in_gpu.counts["failed captures"]
+    capture = Capturer("cuda-graph", say=said.append, device=x.device)
+    inverse, noisy = capture(lambda x: torch.linalg.inv(2 * x.diag())), capture(lambda x: torch.normal(x, x / 1000))
+    assert inverse(x).tolist() == [[0.5, 0], [0, 0.5]] and stand_in_gpu.counts["failed captures"] == failures
+    drawn = {noisy(x)[0].item() for _ in range(3)}
+    assert len(drawn) == 3 and max(abs(y - 1) for y in drawn) < 0.01 and len(said) == 1
 
 
 @on_stand_in

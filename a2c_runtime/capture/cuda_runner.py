@@ -2,7 +2,8 @@
 
 import gc
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from itertools import groupby
 from typing import Any
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from a2c_runtime.base.devices import gpu_module
 from a2c_runtime.capture.effects import Effect
-from a2c_runtime.capture.program import Node, NotCapturable, Program, Value, branch, decisions, overlapping
+from a2c_runtime.capture.number_branches import NumberBranches
+from a2c_runtime.capture.program import Node, NotCapturable, Program, Value, branch, overlapping
 
 Tensors = dict[Any, Tensor]
 
@@ -42,12 +44,13 @@ class CudaRunner:
         for value, tensor in zip(order, operands, strict=True):
             self._tensors[value] = tensor.clone() if value in self._given else tensor
         self._results: list[Tensor] = []
-        self._steps = self._make_steps(_without_validation(program.nodes), effects)
+        self._branches = NumberBranches(program, arguments)
+        self._steps = self._make_steps(_without_waits(program.nodes), effects)
         self.is_one_graph = len(self._steps) == 1
 
     @torch.no_grad()
     def run(self, arguments: Sequence[Tensor], results: Sequence[Tensor], _: Any = None) -> bool:
-        if self._written and self._has_aliases(arguments):
+        if not self._branches.hold(arguments) or (self._written and self._has_aliases(arguments)):
             return False
         tensors, given = self._tensors, self._given
         _copy([(tensors[value], arguments[n]) for value, n in given.items()])
@@ -120,26 +123,35 @@ class CudaRunner:
 
 def graphed(launch: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """Capture the kernels that `launch` starts. It runs once first, as libraries set up workspaces on first use."""
-    gpu, stream, was_collecting = gpu_module(device), _capture_stream(device), gc.isenabled()
+    gpu, stream = gpu_module(device), _capture_stream(device)
+    graph = gpu.CUDAGraph()
     stream.wait_stream(gpu.current_stream(device))
     try:
-        with gpu.stream(stream):
-            launch()
-    finally:
-        gpu.current_stream(device).wait_stream(stream)
-    graph = gpu.CUDAGraph()
-    gc.disable()  # another graph, if it were collected now, would spoil this one
-    try:
-        with warnings.catch_warnings(), gpu.graph(graph, stream=stream):
-            warnings.filterwarnings("ignore", ".*CUDA Graph is empty")  # views start no kernel
-            launch()
+        with warnings.catch_warnings(), gpu.stream(stream), ExitStack() as stack:
+            warnings.filterwarnings("ignore", ".*(CUDA Graph is empty|debug mode is a prototype)")
+            with _refusing_waits(gpu):  # a capture that fails can leave torch's generator and allocator unusable
+                launch()
+            if gc.isenabled():  # another graph, if it were collected now, would spoil this one
+                gc.disable()
+                stack.callback(gc.enable)
+            with gpu.graph(graph, stream=stream):
+                launch()
     except RuntimeError as error:
         raise NotCapturable(f"CUDA cannot capture it ({str(error).splitlines()[0]})") from error
     finally:
-        if was_collecting:
-            gc.enable()
+        gpu.current_stream(device).wait_stream(stream)
     graph.replay()  # capturing computes nothing, and the next graph's first run may index with these results
     return graph.replay
+
+
+@contextmanager
+def _refusing_waits(gpu: Any) -> Iterator[None]:
+    mode = gpu.get_sync_debug_mode()
+    gpu.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        gpu.set_sync_debug_mode(mode)
 
 
 @cache
@@ -164,14 +176,19 @@ def _refuse_host_work(node: Node, operands: Sequence[Tensor], results: Sequence[
         raise NotCapturable("it moves a tensor between the CPU and the GPU")
 
 
-def _without_validation(nodes: Sequence[Node]) -> list[Node]:
-    """Asking whether a distribution's arguments are valid would wait for the GPU."""
-    if decisions(nodes):
-        raise NotCapturable("it branches on a tensor's value, which waits for the GPU")
-    return [node for node in nodes if node.op is not branch]
+def _without_waits(nodes: Sequence[Node]) -> list[Node]:
+    """Asking whether a distribution's arguments are valid would wait for the GPU, and torch's normal asks too."""
+    asking = torch.ops.aten.normal.Tensor_Tensor, torch.ops.aten.normal.float_Tensor
+    return [node._replace(op=normal) if node.op in asking else node for node in nodes if node.op is not branch]
+
+
+def normal(mean: Tensor | float, std: Tensor, generator: Any = None) -> Tensor:
+    shape = torch.broadcast_shapes(getattr(mean, "shape", ()), std.shape)
+    return std.new_empty(shape).normal_(generator=generator).mul_(std).add_(mean)
 
 
 def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
     """Tensors of one dtype take one kernel between them."""
     for dtype in dict.fromkeys(target.dtype for target, _ in pairs):
-        torch._foreach_copy_(*map(list, zip(*(pair for pair in pairs if pair[0].dtype is dtype), strict=True)))  # type: ignore[call-overload]
+        alike = [pair for pair in pairs if pair[0].dtype is dtype]
+        torch._foreach_copy_([target for target, _ in alike], [source for _, source in alike])

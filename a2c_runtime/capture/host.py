@@ -6,7 +6,7 @@ The function gets its usual objects. Wherever it hands torch a tensor of the GPU
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from a2c_runtime.capture.take import Write
 from a2c_runtime.errors import UserError
 
 CPU = torch.device("cpu")
+_NOT_STATE = vars(nn.Module()).keys() - {"_buffers"}
 
 
 @dataclass
@@ -31,7 +32,6 @@ class _Copy:
     source: StorageWeakRef
     content: Tensor  # bytes
     as_downloaded: Tensor
-    views: dict[Layout, Tensor] = field(default_factory=dict)
 
 
 @dataclass
@@ -39,6 +39,7 @@ class _Use:
     tensor: weakref.ref
     place: tuple[int, Layout]
     version: int
+    view: Tensor  # of the copy
 
 
 class HostCopies(TorchFunctionMode):
@@ -56,6 +57,8 @@ class HostCopies(TorchFunctionMode):
         args, kwargs = map_leaves(self._on_host, (args, kwargs or {}))
         if function is Tensor.cuda:
             return args[0]
+        if current.recorder and function == Tensor.data.__set__:  # type: ignore[attr-defined]
+            current.recorder.object("it assigns to a tensor's data")
         result = function(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             if isinstance(result, Tensor) and not result.is_cpu:  # made by something that named the GPU in its own way
@@ -90,7 +93,9 @@ class HostCopies(TorchFunctionMode):
                         "the env changes a GPU tensor that the step function reads: keep that tensor on the CPU"
                     )
                 copy = self._copies[use.place[0]]
-                if not torch.equal(copy.content, copy.as_downloaded):
+                if _place(use.view) != (copy.content.untyped_storage()._cdata, use.place[1]):  # as by `.data = ...`
+                    tensor.data = use.view.to(self.device)
+                elif not torch.equal(copy.content, copy.as_downloaded):
                     changed[use.place[0]] = _bytes_of(tensor)
         contents = moved([self._copies[key].content for key in changed], self.device)
         for target, content in zip(changed.values(), contents, strict=True):
@@ -116,12 +121,10 @@ class HostCopies(TorchFunctionMode):
             content = _bytes_of(tensor).cpu()
             self._copies[storage] = _Copy(StorageWeakRef(tensor.untyped_storage()), content, content.clone())
         if (use := self._uses.get(id(tensor))) is None or use.tensor() is not tensor:
-            self._uses[id(tensor)] = _Use(weakref.ref(tensor), place, tensor._version)
-        copy = self._copies[storage]
-        if layout not in copy.views:
             view = torch.empty(0, dtype=layout.dtype, device=CPU)
-            copy.views[layout] = view.set_(copy.content.untyped_storage(), layout.offset, layout.shape, layout.strides)
-        return copy.views[layout]
+            view.set_(self._copies[storage].content.untyped_storage(), layout.offset, layout.shape, layout.strides)
+            use = self._uses[id(tensor)] = _Use(weakref.ref(tensor), place, tensor._version, view)
+        return use.view
 
 
 def _place(tensor: Tensor) -> tuple[int, Layout]:
@@ -143,7 +146,7 @@ class HostedScan:
         step, device = self._scan.step, self._copies.device
         if not self._copies.download():
             step.replays.clear()
-        with _state_kept_on(device, step.roots if not step.replays else ()):
+        with _state_kept_on(device, step):
             on_host = self._scan(with_leaves(carry, self._on_host(leaves(carry))))
         self._copies.upload_changes()
         ups = iter(moved([x for x in leaves(on_host) if isinstance(x, Tensor)], device))
@@ -160,13 +163,27 @@ class HostedScan:
 
 
 @contextmanager
-def _state_kept_on(device: torch.device, roots: Sequence[Any]) -> Iterator[None]:
-    """A layer that does `self.count = self.count + 1` would be left with a tensor of the CPU."""
-    layers = [layer for root in roots if isinstance(root, nn.Module) for layer in root.modules()]
-    tables = [(table, dict(table)) for layer in layers for table in (vars(layer), layer._buffers)]
+def _state_kept_on(device: torch.device, step: Any) -> Iterator[None]:
+    """A layer that does `self.count = self.count + 1` would be left with a tensor of the CPU. A replay does not."""
+    layers = [layer for root in step.roots if isinstance(root, nn.Module) for layer in root.modules()]
+    earlier, recordings = {id(x): x for _, _, x in _host_tensors(layers)}, step.recordings
     yield
-    for table, before in tables:
-        for name, now in table.items():
-            was_on_host = isinstance(before.get(name), Tensor) and before[name].is_cpu
-            if isinstance(now, Tensor) and now.is_cpu and not was_on_host:
-                table[name] = now.to(device)
+    if step.is_eager or step.recordings > recordings:
+        for holder, key, tensor in list(_host_tensors(layers)):
+            if id(tensor) not in earlier:
+                holder[key] = tensor.to(device)
+
+
+def _host_tensors(layers: Sequence[nn.Module]) -> Iterator[tuple[Any, Any, Tensor]]:
+    """With the dict or list that holds each, and its key there."""
+    places: list[tuple[Any, Any]] = [
+        (vars(layer), name) for layer in layers for name in vars(layer).keys() - _NOT_STATE
+    ]
+    seen = set()
+    while places:
+        holder, key = places.pop()
+        if isinstance(thing := holder[key], Tensor) and thing.is_cpu:
+            yield holder, key, thing
+        elif isinstance(thing, dict | list) and id(thing) not in seen:
+            seen.add(id(thing))
+            places += [(thing, inner) for inner in (thing if isinstance(thing, dict) else range(len(thing)))]

@@ -41,10 +41,9 @@ def unpacker(take: Take) -> Callable[[tuple], tuple[Tensor, ...] | None]:
         too_large = f" or abs({name}) >= {LARGEST_WHOLE}" if isinstance(value, int) else ""
         source.unless(f"type({name}) is not {source.constant(type(value))}{too_large}")
         cell = take.tensors[len(tensors)]
-        fill = (
-            f"{source.constant(cell.numpy())}[()] = {name}" if cell.is_cpu else f"{source.constant(cell)}.fill_({name})"
-        )
-        source.lines.append(fill)
+        held = source.constant(cell.numpy() if cell.is_cpu else cell)
+        place = f"{held}[()]" if cell.is_cpu else f"{held}.fill_({name}).number"
+        source.lines.append(f"{place} = {name}")
         tensors.append(source.constant(cell))
 
     def unpack(name: str, tree: Any) -> None:

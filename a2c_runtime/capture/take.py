@@ -104,6 +104,7 @@ class Take:
     def _stand_in(self, value: Any, source: Variable) -> Any:
         if not isinstance(value, Tensor):
             self.tensors.append(torch.tensor(float(value), dtype=torch.float64, device=self.recorder.device))
+            self.tensors[-1].number = value  # type: ignore[attr-defined]  # for NumberBranches
             return self.recorder.number(value, self.recorder.argument(self.tensors[-1], len(self.tensors) - 1), source)
         self.tensors.append(value)
         return self.recorder.argument(value, len(self.tensors) - 1)
