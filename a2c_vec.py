@@ -115,13 +115,15 @@ class Args(RunArgs):
         """What takes the place of those defaults once the env is known, unless there is a preset."""
         size, few = env.continuous_actions, env.continuous_actions < 4  # many noisy actions need steadier gradients
         ppo, batch = self.algo == "ppo", 2 ** round(math.log2(4 * math.sqrt(self.total_timesteps)))
+        rate = round((min(1, 24 / env.observation_size) ** (1 / 3) if size else 1) / 1000, 5)
         own: dict[str, Any] = {} if size else dict(ent_coef=0.01 if ppo else 0.03)
-        if ppo or size:
-            steps = max(16, min(2048 if few else 4096, batch) // self.num_envs) if ppo else 64
-            rate = round((1e-3 if ppo else 2e-3) * (min(1, 24 / env.observation_size) ** (1 / 3) if size else 1), 5)
-            own |= dict(num_steps=steps, optimizer="adam", learning_rate=rate, weight_decay=0.3, layer_norm=True)
+        own |= dict(optimizer="adam", learning_rate=rate, weight_decay=0.3, layer_norm=True) if ppo or size else {}
+        own |= dict(num_steps=max(16, min(2048 if few else 4096, batch) // self.num_envs)) if ppo else {}
+        if size and not ppo:  # one step for each rollout leaves the critic behind, unless it is quick or they are long
+            longer = dict(learning_rate=2 * rate, num_steps=64 if batch > 2048 else 32)
+            own |= longer if few else dict(critic_learning_rate=4 * rate, weight_decay=0.1)
         if size:
-            own |= dict(hidden_sizes=(128, 128), gae_lambda=0.9 if ppo and not few else 0.95)
+            own |= dict(hidden_sizes=(128, 128), gae_lambda=0.95 if few else 0.9)
             own |= dict(gamma=round(min(0.99, max(0.95, 1 - 2 / (env.time_limit or math.inf))), 3))
             own |= dict(log_std=-round(min(1.3, max(0.8, size * min(1, env.action_half_width) ** 2 / 6)), 1))
         return {} if env.has_images or self.memory != "none" or self.algo == "reinforce" else own
@@ -148,8 +150,7 @@ def mlp(size: int, hidden_sizes: tuple[int, ...], layer_norm: bool = False) -> n
 
 def cnn(channels: int, height: int, width: int) -> nn.Sequential:
     """The DQN paper's network, with smaller kernels for images that it would shrink to nothing."""
-    large = min(height, width) >= 36
-    layers = []
+    large, layers = min(height, width) >= 36, []
     for filters, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 4, 2), (32, 3, 2)]:
         layers += [initialised(nn.Conv2d(channels, filters, kernel, stride)), nn.ReLU()]
         channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
@@ -402,8 +403,7 @@ class Optimizer(nn.Module):
 
 def minibatches(count: int, args: Args, device: torch.device) -> Sequence[Tensor | None]:
     """Shuffled row numbers, or None for all the rows as they lie."""
-    parts = args.num_minibatches
-    return [None] if parts == 1 else torch.randperm(count, device=device).tensor_split(parts)
+    return [None] if (parts := args.num_minibatches) == 1 else torch.randperm(count, device=device).tensor_split(parts)
 
 
 def learn(

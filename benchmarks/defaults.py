@@ -21,7 +21,7 @@ BEST_PUBLISHED = {
     "Reacher-v5": (-4.1, -4.1, None),
     "InvertedDoublePendulum-v5": (9231, 9243, None),
 }
-WITH_PRESETS = ("Swimmer-v5", "ppo"), ("Ant-v5", "a2c")
+WITH_PRESETS = ("Swimmer-v5",)
 SHORT_ENVS = (
     *("CartPole-v1", "LunarLander-v3", "InvertedPendulum-v5"),
     *("CliffWalking-v1", "Hopper-v5", "Reacher-v5"),
@@ -49,11 +49,10 @@ def mujoco(quick: bool) -> SeedSuite:
 
     for env_id, (ppo, best, a2c) in BEST_PUBLISHED.items():
         add(f"{env_id} ppo defaults", env_id, "ppo", 10**6, {"published": ppo, "any on-policy": best})
-        if (env_id, "ppo") in WITH_PRESETS:
+        if env_id in WITH_PRESETS:
             add(f"{env_id} ppo preset", env_id, "ppo", 10**6, {"published": ppo, "any on-policy": best}, preset=True)
         if a2c:
-            kind = "preset" if (env_id, "a2c") in WITH_PRESETS else "defaults"
-            add(f"{env_id} a2c {kind}", env_id, "a2c", 3 * 10**6, {"published": a2c}, preset=kind == "preset")
+            add(f"{env_id} a2c defaults", env_id, "a2c", 3 * 10**6, {"published": a2c})
     return SeedSuite(cells, ["score"], notes=notes, seeds=THREE_SEEDS)
 
 

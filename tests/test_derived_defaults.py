@@ -61,10 +61,18 @@ def test_a_short_time_limit_shortens_the_discount(limit, gamma):
     assert settings_at_start(max_episode_steps=limit).gamma == gamma
 
 
-def test_a2c_takes_adam_and_longer_rollouts_for_continuous_actions_and_a_bonus_for_discrete_ones():
-    continuous, discrete = settings_at_start(algo="a2c"), settings_at_start(None, algo="a2c", preset=False)
-    assert (continuous.optimizer, continuous.num_steps, continuous.ent_coef) == ("adam", 64, 0)
-    assert (discrete.optimizer, discrete.num_steps, discrete.ent_coef) == ("rmsprop", 32, 0.03)
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, dict(optimizer="adam", num_steps=32, learning_rate=2e-3, critic_learning_rate=None)),
+        (dict(total_timesteps=10**6), dict(num_steps=64)),
+        (dict(env_kwargs={"actions": 6}), dict(num_steps=32, learning_rate=1e-3, critic_learning_rate=4e-3)),
+        (dict(env=None, preset=False), dict(optimizer="rmsprop", num_steps=32, ent_coef=0.03, layer_norm=False)),
+    ],
+)
+def test_a2cs_follow_the_actions_and_the_budget(settings, expected):
+    args = settings_at_start(algo="a2c", **settings)
+    assert {name: getattr(args, name) for name in expected} == expected
 
 
 def test_a_flag_a_preset_and_a_subclass_each_come_first():
