@@ -123,7 +123,9 @@ def final_score(env_id: str, **args: Any) -> Sample:
 
 
 def preset_score(budget: int, **args: Any) -> Sample:
-    return final_score(total_timesteps=min(budget, resolved(**args).total_timesteps), **args)
+    preset = resolve(a2c_vec.Args(**args)).preset
+    steps = min(budget, resolved(**args).total_timesteps) if preset else budget
+    return final_score(total_timesteps=steps, **args)
 
 
 def own_score(env_id: str, episodes: int = 0, **args: Any) -> Sample:
