@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 
 import gymnasium as gym
@@ -89,7 +90,7 @@ def test_a_flag_a_preset_and_a_subclass_each_come_first():
 
 def test_a_run_prints_them_and_keeps_them_when_its_budget_grows(capsys):
     first = a2c_vec.train(Args(**QUICK, total_timesteps=100), Still)
-    assert "derived_defaults chose, for this env and budget: num_steps=16," in capsys.readouterr().out
+    assert re.search("derived_defaults chose, for this env and budget: .*num_steps=16,", capsys.readouterr().out)
     resumed = settings_at_start(resume=str(first.run_dir), total_timesteps=10**6)
     assert (resumed.num_steps, resumed.layer_norm) == (16, True)
     assert a2c_vec.load(first.run_dir).act([0, 0, 0]) == first.policy.act([0, 0, 0])

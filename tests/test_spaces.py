@@ -135,7 +135,7 @@ def test_correlated_noise_stays_standard_normal_across_rollouts():
 
     # The policy stands still with a deviation of 1, so an action is its mean plus the noise.
     settings = {"num_envs": 64, "num_steps": 3, "noise_correlation": 0.8, "total_timesteps": 20_000, "vector": "native"}
-    result = train(callback=note_noise, env_id="Pendulum-v1", learning_rate=0, norm_obs=False, **settings)
+    result = train(callback=note_noise, env_id="Pendulum-v1", learning_rate=0, norm_obs=False, log_std=0, **settings)
     assert result.summary["eager_functions"] == []
     noise = np.array(rows)
     assert noise.std() == pytest.approx(1, abs=0.05)

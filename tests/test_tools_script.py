@@ -24,6 +24,7 @@ def run_copy(monkeypatch):
     Path("lab").mkdir()
     Path("lab/mine.py").write_text(text, encoding="utf-8")
     monkeypatch.setattr(sys, "path", sys.path.copy())
+    sys.modules.pop("mine", None)  # another test's
 
     def run_copy(*argv):
         monkeypatch.setattr(sys, "argv", ["lab/mine.py", *argv])
