@@ -119,6 +119,7 @@ class Args(RunArgs):
         own: dict[str, Any] = {} if size else dict(ent_coef=0.01 if ppo else 0.03)
         own |= dict(optimizer="adam", learning_rate=rate, weight_decay=0.3, layer_norm=True) if ppo or size else {}
         own |= dict(num_steps=max(16, min(2048 if few else 4096, batch) // self.num_envs)) if ppo else {}
+        own |= dict(learning_rate=round(0.3 * rate, 5)) if ppo and size == 1 and batch > 2048 else {}
         if size and not ppo:  # one step for each rollout leaves the critic behind, unless it is quick or they are long
             longer = dict(learning_rate=2 * rate, num_steps=64 if batch > 2048 else 32)
             own |= longer if few else dict(critic_learning_rate=4 * rate, weight_decay=0.1)
@@ -445,7 +446,6 @@ def train(
     eval_env: rt.EnvSource = None,
 ) -> rt.Result:
     """Train on args.env_id, or on `env`: a VectorEnv or a function that makes one env.
-
     Each `callback(run)` is called after each update, and stops the run by returning True. Evaluation uses `eval_env`.
     """
     with rt.Run(args, env, callback, eval_env) as run:

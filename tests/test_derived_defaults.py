@@ -46,7 +46,7 @@ def settings_at_start(env=Still, cls=Args, **settings):
     ("env", "steps", "expected"),
     [
         ({}, 20_000, dict(num_steps=32, learning_rate=1e-3, log_std=-0.8, gae_lambda=0.95, ent_coef=0)),
-        ({}, 10**6, dict(num_steps=128, layer_norm=True, hidden_sizes=(128, 128))),
+        ({}, 10**6, dict(num_steps=128, learning_rate=3e-4, layer_norm=True, hidden_sizes=(128, 128))),
         (dict(observed=192, actions=8), 10**6, dict(num_steps=256, learning_rate=5e-4, log_std=-1.3, gae_lambda=0.9)),
         (dict(actions=8, bound=0.5), 10**6, dict(log_std=-0.8)),
         (dict(actions=6, bound=float("inf")), 10**6, dict(log_std=-1.0)),
