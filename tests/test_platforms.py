@@ -98,6 +98,14 @@ def test_a_run_and_its_resume_go_on_while_its_files_are_open(monkeypatch):
     assert sum(path.stat().st_size > 0 for path in run_dir.glob("events*")) == 1
 
 
+def test_a_whole_copy_is_left_if_writing_over_an_open_file_fails(monkeypatch):
+    monkeypatch.setattr(files, "READER_PAUSES", ())
+    monkeypatch.setattr(files.os, "fsync", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        files.write_atomically(Path("checkpoint.pt"), b"new")
+    assert [path.read_bytes() for path in Path().glob("*.whole")] == [b"new"]
+
+
 def test_a_missing_extra_is_named_by_its_packages():
     with pytest.raises(UserError, match=r'absent is not installed: run pip install "optuna>=4" \(a2c-vec\'s \[sweep'):
         require("absent", "sweep")

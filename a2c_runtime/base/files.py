@@ -30,7 +30,9 @@ def _replace(path: Path, draft: Path, content: bytes) -> None:
             return
         time.sleep(pause)
     with path.open("wb") as file:
+        spare = draft.rename(draft.with_suffix(".whole"))  # left behind if this write fails
         _write(file, content, durable=True)
+    spare.unlink()
 
 
 def _write(file: BinaryIO, content: bytes, durable: bool) -> None:
