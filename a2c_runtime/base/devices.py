@@ -11,6 +11,8 @@ import torch
 
 from a2c_runtime.errors import UserError
 
+CPU = torch.device("cpu")
+
 
 def choose_device(name: str | None, cuda: bool, say: Callable[[str], None]) -> torch.device:
     if name is None and cuda and not torch.cuda.is_available():

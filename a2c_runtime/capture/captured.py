@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from a2c_runtime.base.devices import CPU
 from a2c_runtime.base.trees import leaves
 from a2c_runtime.capture import library
 from a2c_runtime.capture.calls.helpers import Helpers
 from a2c_runtime.capture.draws import Draws
 from a2c_runtime.capture.effects import Effect, already_done, current
-from a2c_runtime.capture.host import CPU, HostCopies, HostedScan
+from a2c_runtime.capture.host import HostCopies, HostedScan
 from a2c_runtime.capture.joined import Joined, in_turn, with_parts_inside
 from a2c_runtime.capture.program import NotCapturable, Program
 from a2c_runtime.capture.python_state import Place, Watch

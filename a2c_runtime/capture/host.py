@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
+from a2c_runtime.base.devices import CPU
 from a2c_runtime.base.transfers import moved
 from a2c_runtime.base.trees import leaves, map_leaves, with_leaves
 from a2c_runtime.capture.effects import current, unrecorded
@@ -21,7 +22,6 @@ from a2c_runtime.capture.memories import Layout
 from a2c_runtime.capture.take import Write
 from a2c_runtime.errors import UserError
 
-CPU = torch.device("cpu")
 _NOT_STATE = vars(nn.Module()).keys() - {"_buffers"}
 
 

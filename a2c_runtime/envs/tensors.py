@@ -9,6 +9,7 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
+from a2c_runtime.base.devices import CPU
 from a2c_runtime.base.masks import MASK
 from a2c_runtime.base.trees import map_leaves, with_leaves
 from a2c_runtime.capture.effects import FixedEffect
@@ -22,8 +23,6 @@ from a2c_runtime.envs.python.pool import PoolEnvs
 from a2c_runtime.envs.scout import PoolScout
 from a2c_runtime.errors import UserError
 from a2c_runtime.spaces import parts_of, skeleton, torch_dtype
-
-CPU = torch.device("cpu")
 
 
 class Outcome(NamedTuple):
