@@ -129,3 +129,22 @@ def test_a_mask_that_begins_in_mid_run_is_obeyed(vector):
     )
     assert torch.cat(open_doors)[:44].tolist() == [6] * 40 + [2, 2, 2, 0]
     assert result.policy.was_masked and result.summary["eager_functions"] == []
+
+
+def test_a_replayed_scan_that_is_cut_off_records_zeros_where_longer_ones_wrote(monkeypatch):
+    def step(total):
+        return total + 1, total + 1
+
+    def until():
+        return next(stops)
+
+    with closing(Capturer("auto", say=pytest.fail)) as capture:
+        collect, total, seen = capture.scan(step, length=4, until=until), torch.zeros(()), []
+        for n, length in enumerate([4, 4, 4, 4, 1, 3, 2]):
+            if n == 1:
+                monkeypatch.setattr(collect, "step_by_step", None)  # the slow way
+            stops = iter([False] * (length - 1) + [True])
+            total, records = collect(total)
+            seen.append(records.tolist())
+    assert seen[3:] == [[13, 14, 15, 16], [17, 0, 0, 0], [18, 19, 20, 0], [21, 22, 0, 0]]
+    assert total == 22

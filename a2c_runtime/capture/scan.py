@@ -120,14 +120,23 @@ class _Unrolled:
         replay, runner, until = self.replay, self.runner, self.scan.until
         rows, changed, give, attempt = table[:, runner.given], replay.changed, runner.give, runner.attempt
         for t, row in enumerate(rows):
+            if t and until and until():
+                self._cut_off(t, results)
+                break
             # An env's own Python may have changed something that the step function reads.
-            if t and (changed() or (until and until()) or (replay.variables and self._has_other(carry, given))):
+            if t and (changed() or (replay.variables and self._has_other(carry, given))):
                 return self._go_on(t, carry, results, False)
             give(row, self._tensors(t, given, results) if runner.torch_calls else ())
             if not attempt():
                 return self._go_on(t, carry, results, True)
         runner.give(rows[0], [None] * rows.shape[1] if runner.torch_calls else ())
         return self._pack(results.tensors)
+
+    def _cut_off(self, t: int, results: Results) -> None:
+        for final, latest in zip(results.tensors[: self.carried], self._between[(t - 1) % 2], strict=True):
+            final.copy_(latest)
+        for stack in results.tensors[self.carried :]:
+            stack[t:] = 0
 
     def _has_other(self, carry: Any, given: Sequence[Tensor]) -> bool:
         """Reads the variables anew, and tells whether any is now another tensor."""
