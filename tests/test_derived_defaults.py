@@ -68,6 +68,9 @@ def test_a_short_time_limit_shortens_the_discount(limit, gamma):
         ({}, dict(optimizer="adam", num_steps=32, learning_rate=2e-3, critic_learning_rate=None)),
         (dict(total_timesteps=10**6), dict(num_steps=64)),
         (dict(env_kwargs={"actions": 6}), dict(num_steps=32, learning_rate=1e-3, critic_learning_rate=4e-3)),
+        (dict(env_kwargs={"actions": 6}, learning_rate=5e-4), dict(critic_learning_rate=2e-3)),
+        (dict(env_kwargs={"actions": 6}, learning_rate=0), dict(critic_learning_rate=0)),
+        (dict(env_kwargs={"actions": 6}, learning_rate=0, critic_learning_rate=0.1), dict(critic_learning_rate=0.1)),
         (dict(env=None, preset=False), dict(optimizer="rmsprop", num_steps=32, ent_coef=0.03, layer_norm=False)),
     ],
 )

@@ -95,8 +95,11 @@ def derive(resolved: Resolved, env: EnvFacts) -> dict[str, Any]:
     """Change the defaults that depend on the env. Returns those that `derived_defaults` changed."""
     args, cls, changes = resolved.args, type(resolved.args), {}
     if resolved.settled is not None:
-        derived = unless_redefined(cls, "derived_defaults", args.derived_defaults(env))
+        offered = args.derived_defaults(env)
+        derived = unless_redefined(cls, "derived_defaults", offered)
         derived = _checked(cls, {name: derived[name] for name in derived if name not in resolved.settled}, "Args")
+        if derived.get("critic_learning_rate") and offered.get("learning_rate") and "learning_rate" not in derived:
+            derived["critic_learning_rate"] *= args.learning_rate / offered["learning_rate"]  # it keeps its ratio
         changes = {name: value for name, value in derived.items() if value != getattr(args, name)}
     for values in resolved.for_images if env.has_images else {}, changes:
         vars(args).update(values)
