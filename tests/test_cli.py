@@ -14,7 +14,7 @@ from commands import ROOT, SCRIPT, flags, read, refusal, trainer
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from wandb.sdk.lib.config_util import save_config_file_from_dict
 
-from a2c_runtime.settings.flags import as_flags, parse
+from a2c_runtime.settings.flags import as_flags, errors_as_one_line, parse
 from a2c_vec import Args
 
 
@@ -185,3 +185,17 @@ def test_help_is_quiet_when_its_reader_has_left():
     done = subprocess.run([sys.executable, SCRIPT, "--help"], stdout=writer, stderr=subprocess.PIPE, timeout=120)
     os.close(writer)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_run_whose_reader_has_left_stops_quietly_and_is_saved():
+    argv = [sys.executable, SCRIPT, *flags(total_timesteps=10**9, runner="eager", run_dir="run", quiet=False)]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        next(line for line in process.stdout if line.startswith(b"step"))
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait(120)) == (b"", 141)
+    assert read("run", "summary.json")["steps"] == torch.load("run/checkpoint.pt")["counters"]["step"] > 0
+
+
+def test_another_broken_pipe_is_not_hidden():
+    with pytest.raises(BrokenPipeError), errors_as_one_line():
+        raise BrokenPipeError

@@ -107,11 +107,11 @@ class Supervisor:
             if whole and self._schedule.step > self._schedule.first_step:
                 self._show()
             self._progress.close()
+            self._signals.can_stop_now = lambda: whole
+            self._records.summarise(summary, evaluating=whole)
             if not whole:
                 where = f"go on with --resume {self._records.folder}"
                 self._progress.say(f"stopped at step {self._schedule.step:,} and saved: {where}")
-            self._signals.can_stop_now = lambda: whole
-            self._records.summarise(summary, evaluating=whole)
         return summary
 
     def raise_if_interrupted(self) -> None:

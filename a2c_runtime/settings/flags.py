@@ -38,6 +38,12 @@ def errors_as_one_line() -> Iterator[None]:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt as interrupt:
         sys.exit(128 + interrupt.signal if isinstance(interrupt, Interrupted) else 130)
+    except BrokenPipeError:
+        try:
+            print(flush=True)
+        except BrokenPipeError:
+            sys.exit(141)  # as a shell reports SIGPIPE
+        raise  # it was another pipe
     finally:
         try:
             sys.stdout.flush()
