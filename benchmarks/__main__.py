@@ -14,7 +14,7 @@ from benchmarks.tables import tables
 HERE = Path(__file__).parent
 BUILDERS: list[Callable[[bool], RoundSuite | SeedSuite]] = [
     *(speed.core, speed.envs, speed.jax, speed.gae, speed.ranks, speed.startup, speed.growth, speed.cuda),
-    *(learning.default, learning.scores, learning.untuned, learning.solve, learning.spaces, learning.studies),
+    *(learning.default, learning.scores, learning.solve, learning.studies),
     *(real_work.work, real_work.products, edits.edits, native.native, memory.memory, memory.recall),
     *(defaults.mujoco, defaults.short, defaults.sparse, learning.pixels, learning.graphs),
     *(godot.godot, sweep.sweep, seeds.seeds, seeds.agent),

@@ -63,20 +63,6 @@ def default(quick: bool) -> SeedSuite:
     return SeedSuite({"CartPole-v1": [Contender(OURS, "ours:default_run", {})]}, metrics, seeds=range(101, 111))
 
 
-def untuned(quick: bool) -> SeedSuite:
-    """Our defaults beside Stable-Baselines3's, at 500k steps, on envs that nothing was tuned on."""
-    cells = {
-        f"{env_id} {algo}": [
-            Contender(OURS, "ours:final_score", kwargs | {"preset": False}),
-            Contender(SB3, "peers.sb3:default_score", kwargs),
-        ]
-        for env_id in ("InvertedDoublePendulum-v5", "Reacher-v5", "CliffWalking-v1", "Blackjack-v1")
-        for algo in ALGORITHMS
-        for kwargs in [{"env_id": env_id, "algo": algo, "total_timesteps": QUICK_STEPS if quick else 500_000}]
-    }
-    return SeedSuite(cells, ["score"], fewer_seeds=three_on_mujoco(cells))
-
-
 def solve(quick: bool) -> SeedSuite:
     """Whole-process time until the last 100 training episodes reach the env's threshold, beside the Zoo's settings."""
     cells = {
@@ -89,19 +75,6 @@ def solve(quick: bool) -> SeedSuite:
         for kwargs in [{"env_id": env_id, "algo": algo}]
     }
     return SeedSuite(cells, ["seconds", "steps"], [(WARM, SB3), (COLD, SB3)], seeds=range(101, 104), timed=True)
-
-
-def spaces(quick: bool) -> SeedSuite:
-    """A2C beside a random policy on Box2D, MuJoCo, action masks, a Dict observation and Atari."""
-    env_ids = "Taxi-v4", "MiniGrid-Empty-Random-5x5-v0", "LunarLander-v3", "HalfCheetah-v5", "ALE/Pong-v5"
-    cells = {
-        env_id: [
-            Contender(OURS, "ours:own_score", {"env_id": env_id, "total_timesteps": QUICK_STEPS if quick else 200_000}),
-            Contender("random policy", "scoring:random_score", {"env_id": env_id}),
-        ]
-        for env_id in env_ids
-    }
-    return SeedSuite(cells, ["score"], seeds=range(101, 102))
 
 
 def pixels(quick: bool) -> SeedSuite:
