@@ -41,3 +41,17 @@ def test_the_tables_are_the_stored_results(name):
     page, results = (ROOT / name).read_text(encoding="utf-8"), Results(ROOT / "benchmarks" / "results.json")
     emptied = pages.MARKED.sub(r"<!-- results: \1 -->\n", page)
     assert emptied != page and pages.filled(emptied, results, SUITES) == page, "run python -m benchmarks --docs"
+
+
+def test_links_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = [
+        (page, page.parent / path if path else page, anchor)
+        for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    ]
+    broken = [link for link in links if not link[1].exists() or (link[2] and link[2] not in anchors(link[1]))]
+    assert links and not broken
