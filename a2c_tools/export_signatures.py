@@ -37,7 +37,7 @@ class Signature(nn.Module):
 
     def stored(self, batches: tuple[Tensor, ...], mask: Tensor | None = None) -> Stored:
         parts = tuple(
-            batch.reshape(-1, *part.space.shape).to(torch_dtype(storage_dtype(part.space)))
+            batch.reshape(batch.shape[0], *part.space.shape).to(torch_dtype(storage_dtype(part.space)))
             for part, batch in zip(self.parts, batches, strict=False)
         )
         if self.agent.actions.mask_size and (observed := self.observed_mask()):

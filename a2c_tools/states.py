@@ -44,5 +44,5 @@ def as_batch(policy: Policy, rows: np.ndarray) -> Any:
             first, count = choices(kind)
             if ((piece % 1 != 0) | (piece < first) | (piece >= first + count)).any():
                 raise UserError(f"{piece[0].tolist()} is not in {kind}")
-    shaped = (piece.reshape(-1, *kind.shape) for kind, piece in zip(kinds, pieces, strict=True))
+    shaped = (piece.reshape(len(rows), *kind.shape) for kind, piece in zip(kinds, pieces, strict=True))
     return with_leaves(policy.agent.observations.skeleton, shaped)

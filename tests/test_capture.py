@@ -56,6 +56,22 @@ def tiles(captured):
 cpu_only = pytest.mark.parametrize("capture", ["onnx"], indirect=True)
 
 
+@cpu_only
+@pytest.mark.parametrize("rows", [3, 2048])
+def test_empty_tensors_are_taken_made_and_written(capture, rows):
+    kept = torch.zeros(rows, 0)
+
+    def function(x, nothing):
+        kept.add_(nothing)
+        return x[:, :0], x[:, :0].long(), nothing, torch.cat([nothing, x], 1) + nothing.sum(1, keepdim=True)
+
+    captured = capture(function)
+    for nothing in torch.zeros(rows, 0), torch.zeros(0, rows).T, torch.from_numpy(np.zeros((rows, 0), np.float32)):
+        x = torch.randn(rows, 2)
+        torch.testing.assert_close(captured(x, nothing), (kept, kept.long(), kept, x))
+    assert captured.recordings == 1 and captured.report()["engine"] == "compiled"
+
+
 def test_a_replay_runs_no_python(capture):
     def double(x):
         return 2 * x

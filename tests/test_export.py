@@ -27,6 +27,7 @@ COUNT = 1000
 FAMILIES = {
     "box to discrete": (Box(50, 90, (4,)), Discrete(3, start=-1)),
     "discrete to box": (Discrete(40, start=5), Box(np.float32([-2, 0]), np.float32([2, 10]))),
+    "an empty part": (spaces.Dict(near=Box(0, 1, (0, 2)), own=Box(0, 1, (2,))), Discrete(3)),
     "image to multi-discrete": (Box(0, 255, (16, 20, 3), np.uint8), MultiDiscrete([3, 3, 5])),
     "nested to nested": (
         spaces.Dict(

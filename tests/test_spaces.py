@@ -38,6 +38,10 @@ OBSERVATIONS = {
         spaces.Dict(b=spaces.Tuple([spaces.Discrete(3), spaces.Discrete(2)]), a=spaces.Box(0, 1, (2,))),
         lambda bit: {"a": np.zeros(2, np.float32), "b": (2, bit)},
     ),
+    "empty parts": (
+        spaces.Tuple([spaces.Box(0, 1, (0, 2)), spaces.Box(0, 1), spaces.Box(0, 1, (0,), int), spaces.Discrete(2)]),
+        lambda bit: (np.zeros((0, 2)), [0.5], [], bit),
+    ),
     "pixels, channels last": picture((16, 20, 3)),
     "pixels, channels first": picture((2, 36, 36)),
     "pixels, grey": picture((16, 16)),
@@ -84,6 +88,10 @@ ACTIONS = {
     "unbounded Box": (spaces.Box(np.float32([-np.inf, 0]), np.inf), near([-1, 1], [1, 0], 3)),
     "narrow integer Box": (spaces.Box(-1, 1, (2,), np.int8), near([-1, 0], [1, 1], 1)),
     "wide integer Box": (spaces.Box(0, 255, (1,), np.uint8), near(30, 255, 255)),
+    "empty parts": (
+        spaces.Tuple([spaces.Box(-1, 1, (0,)), spaces.Discrete(2), spaces.MultiDiscrete([])]),
+        lambda bit, action: action[1] == bit,
+    ),
     "mixed": (
         spaces.Dict(turn=spaces.Box(-1, 1), keys=spaces.Tuple([spaces.Discrete(2), spaces.MultiBinary(1)])),
         lambda bit, a: (near(-1, 1, 2)(bit, a["turn"]) + (a["keys"][0] == bit) + (a["keys"][1][0] != bit)) / 3,

@@ -148,3 +148,16 @@ def test_a_replayed_scan_that_is_cut_off_records_zeros_where_longer_ones_wrote(m
             seen.append(records.tolist())
     assert seen[3:] == [[13, 14, 15, 16], [17, 0, 0, 0], [18, 19, 20, 0], [21, 22, 0, 0]]
     assert total == 22
+
+
+def test_torchs_own_kernel_can_read_what_the_envs_gave_in_every_replay():
+    def step(envs, obs):
+        out = envs.step([torch.zeros(2, dtype=torch.int64)])
+        return out.obs, out.truncated.sort().values
+
+    opened = open_envs("sync")
+    with closing(opened.vector_env), closing(Capturer("onnx")) as capture:
+        envs = TensorEnvs(opened, "Tolls", torch.device("cpu"), 0, whole_episodes=False)
+        collect = capture.scan(step, envs, length=8)
+        assert collect(envs.reset())[1][:, 0].tolist() == NEXT_STEP["truncated"]
+        assert (collect.step.recordings, collect.step.report()["torch_operations"]) == (1, ["sort"])

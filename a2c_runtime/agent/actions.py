@@ -225,7 +225,7 @@ class _Decoder(nn.Module):
         if self.continuous:
             action = action if self.dtype.is_floating_point else action.round()
             action = action.to(self.exact).clamp(self.low, self.high)
-        return action.to(self.dtype).reshape(-1, *self.shape)
+        return action.to(self.dtype).reshape(action.shape[0], *self.shape)
 
 
 def _split(rows: Tensor, widths: list[int]) -> tuple[Tensor, ...]:

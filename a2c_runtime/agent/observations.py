@@ -50,10 +50,11 @@ class Observations(nn.Module):
         super().__init__()
         self.space, self.parts, self.skeleton = space, parts_of(space, "observation"), skeleton(space)
         kinds = [part.space for part in self.parts]
-        self.images = [(n, *layout) for n, s in enumerate(kinds) if (layout := image_layout(s))]
-        self.boxes = [n for n, s in enumerate(kinds) if isinstance(s, spaces.Box) and not image_layout(s)]
-        self.bits = [n for n, s in enumerate(kinds) if isinstance(s, spaces.MultiBinary)]
-        self.discrete = [n for n, s in enumerate(kinds) if isinstance(s, spaces.Discrete | spaces.MultiDiscrete)]
+        filled = [(n, s) for n, s in enumerate(kinds) if math.prod(s.shape)]
+        self.images = [(n, *layout) for n, s in filled if (layout := image_layout(s))]
+        self.boxes = [n for n, s in filled if isinstance(s, spaces.Box) and not image_layout(s)]
+        self.bits = [n for n, s in filled if isinstance(s, spaces.MultiBinary)]
+        self.discrete = [n for n, s in filled if isinstance(s, spaces.Discrete | spaces.MultiDiscrete)]
 
         elements = [pair for n in self.discrete for pair in zip(*choices(kinds[n]), strict=True)]
         one_hot_size = sum(int(count) for _, count in elements)
@@ -82,7 +83,7 @@ class Observations(nn.Module):
         self.keeps_digits = nn.Buffer(torch.tensor(True))  # or Boxes are rounded to float32, as format 1 had them
 
         # Even float64 drops the last digits of a large int64, such as a time in nanoseconds.
-        self.long_integers = [n for n, s in enumerate(kinds) if normalise and _has_long_integers(s)]
+        self.long_integers = [n for n, s in filled if normalise and _has_long_integers(s)]
         for n in self.long_integers:
             self.register_buffer(f"origin_{n}", torch.zeros(kinds[n].shape, dtype=torch.int64))
         self.has_origins = nn.Buffer(torch.tensor(False)) if self.long_integers else None
@@ -139,7 +140,7 @@ class Observations(nn.Module):
                 return f"{height}x{width} image with {channels} channel{'s' * (channels > 1)}, {how}"
         if n in self.boxes:
             return "vector, standardised" if self.standardiser else "vector, as it is"
-        return "bits" if n in self.bits else "one-hot"
+        return "bits" if n in self.bits else "one-hot" if n in self.discrete else "empty"
 
     def _numbers(self, batch: Tensor, n: int) -> Tensor:
         """Part `n` in a dtype that holds its signal."""
@@ -190,7 +191,7 @@ def _brightest(space: Any) -> float:
 
 
 def _side_by_side(batches: list[Tensor], dtype: torch.dtype) -> Tensor:
-    return _joined([batch.reshape(-1, max(1, math.prod(batch.shape[1:]))).to(dtype) for batch in batches])
+    return _joined([batch.reshape(-1, math.prod(batch.shape[1:])).to(dtype) for batch in batches])
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:

@@ -252,7 +252,8 @@ class TensorEnvs:
 
 def _is_finite(tensor: Tensor) -> bool:
     """Under capture this is a check in compiled code. Asking a GPU would mean waiting for it."""
-    return not (tensor.is_cpu and tensor.is_floating_point()) or bool((tensor.abs() < math.inf)._is_all_true())
+    is_checked = tensor.is_cpu and tensor.is_floating_point() and tensor.numel()
+    return not is_checked or bool((tensor.abs() < math.inf)._is_all_true())
 
 
 def autoreset_mode(envs: VectorEnv) -> AutoresetMode:

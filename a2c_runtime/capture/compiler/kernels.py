@@ -202,7 +202,8 @@ class _Planner:
             own = x is base and x.kind == "result"
             view = None if own else (x.shape, layout.strides, place.offset + offset_in(layout))
             operands.append(Operand(place.slot, x.dtype, view))
-            if base.kind == "result" and call is self._last_reader(base):
+            is_temporary = base.kind == "result" and base.operands[0].setting not in self.direct  # an effect's stay
+            if is_temporary and call is self._last_reader(base):
                 last_uses.append(place.slot)
         results = []
         for x, _ in self.staging.readers[call]:

@@ -115,6 +115,8 @@ def write(code: Code, x: Expression, target: View) -> View:
     if target.is_whole:
         out_of_step = [view.buffer for view in views_in(x) if not view.is_whole]
         target.buffer.follows = [view.buffer for view in views_in(x) if view.buffer not in out_of_step]
+    if 0 in target.shape:
+        return target
     flat = target
     with suppress(ValueError):  # one long loop, if every operand allows it
         x, flat = (rearranged(y, lambda layout: layout.reshape(-1, copy=False)) for y in (x, target))

@@ -10,6 +10,7 @@ from torch import Tensor
 def form(tensor: Tensor) -> tuple:
     with torch._C.DisableTorchFunction():  # or the recorder would take this for the function's own reading
         strides = tensor.stride() if tensor.layout is torch.strided else None
+        strides = strides if tensor.numel() else strides and ()  # an empty tensor's are arbitrary
         return type(tensor), tensor.dtype, tensor.device, tensor.shape, strides, tensor.requires_grad
 
 
