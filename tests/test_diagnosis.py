@@ -1,3 +1,4 @@
+import gymnasium as gym
 import pytest
 from tiny_envs import Cue
 from training import train
@@ -61,3 +62,34 @@ def test_with_no_known_goal_a_blind_critic_is_reported_only_if_the_return_has_no
         line = {"losses/explained_variance": 0.0, "charts/return_mean_100": last_return if n > 15 else -0.5}
         diagnosis.read(line | {"step": 10_000 * n, "update": 20 * n})
     assert bool(said) == is_reported
+
+
+class Homing(gym.Env):
+    """An untrained policy ends only the episodes that begin at the goal, and loses far more in the rest."""
+
+    observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.distance = self.np_random.choice([0, 8])
+        return 0, {}
+
+    def step(self, action):
+        self.distance = max(0, self.distance - 1) if action or not self.distance else 8
+        return 0, -1.0, self.distance == 0, False, {}
+
+
+def test_the_first_episodes_to_end_are_not_taken_for_the_untrained_policys_return(capsys):
+    result = train(Homing, quiet=False, total_timesteps=90_000, num_envs=16, max_episode_steps=50, learning_rate=0.01)
+    assert result.summary["return_mean_100"] > -6 and result.policy.distribution(0)[0]["probabilities"][1] > 0.999
+    assert not warnings(capsys)
+
+
+def test_a_run_says_when_it_has_few_updates_or_none(capsys):
+    def start(**settings):
+        train(quiet=False, runner="eager", run_dir="run", auto_resume=True, **settings)
+        return capsys.readouterr().out
+
+    assert "at 128 steps a rollout, the run ends at about update 3: " in start(total_timesteps=300)
+    assert "nothing to train: the run has reached its --total-timesteps" in start(total_timesteps=300)
+    assert "to learn more" not in start(total_timesteps=1280)

@@ -13,6 +13,7 @@ MOST_PENDING_STEPS = 1 << 16  # so many still fit in cache
 class Episodes:
     def __init__(self, num_envs: int) -> None:
         self.count = self._reported = 0
+        self.ended_steps = 0.0  # in the episodes that this process has seen end
         self.recent: deque[float] = deque(maxlen=RECENT)
         self._history: list[Any] = []  # the rewards, ends and validity of the steps that are not yet tallied
         self._rows = self._counted_rows = 0
@@ -113,6 +114,7 @@ class Episodes:
 
     def _note_ended(self, count: int, returns: float, lengths: float, latest: list[float]) -> None:
         self.count += count
+        self.ended_steps += lengths
         self.recent.extend(latest)
         self.note("charts/episodic_return", returns, count)
         self.note("charts/episodic_length", lengths, count)

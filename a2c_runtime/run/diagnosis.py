@@ -31,9 +31,10 @@ class Diagnosis:
         self._window: list[Line] | None = []  # each is None once its verdict is given
         self._explained: list[float] | None = []
 
-    def note_first_returns(self, episodes: Episodes) -> None:
+    def note_first_returns(self, episodes: Episodes, steps: int) -> None:
+        """The first episodes to end are the short ones, so this waits until they hold half of the `steps` taken."""
         mean, returns = episodes.mean_100(), episodes.recent
-        if mean is not None and len(returns) >= FIRST_EPISODES:
+        if mean is not None and len(returns) >= FIRST_EPISODES and 2 * episodes.ended_steps >= steps:
             self.first_returns = mean, pstdev(returns) / math.sqrt(len(returns))
 
     def read(self, line: Line) -> None:

@@ -1,5 +1,6 @@
 """What happens between updates: the callback, log lines, checkpoints, and the decision to stop."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -20,6 +21,7 @@ from a2c_runtime.run.state import BadWeights, State
 from a2c_runtime.store.metrics import COUNTERS, Line
 
 SLOW_SECONDS = 2.0  # a rollout that takes longer shows its progress
+FEW_UPDATES = 10
 
 
 class Supervisor:
@@ -129,8 +131,18 @@ class Supervisor:
         runner = f"{self._capture.runner} runner on {setup.device}"
         first = f"{args.algo} on {args.env_id}: {envs}, {runner}, {start}in {args.run_dir}"
         inputs = *self._state.agent.observations.describe(), *self._state.envs.describe_masks()
-        for line in (first, *placement.remarks(args, self._state.agent, self._state.envs), *setup.notes, *inputs):
+        remarks = *placement.remarks(args, self._state.agent, self._state.envs), *setup.notes, *self._on_length()
+        for line in (first, *remarks, *inputs):
             self._progress.say(line)
+
+    def _on_length(self) -> list[str]:
+        if self._stop_reason:
+            return [f"there is nothing to train: the run has reached its --{self._stop_reason}"]
+        updates = math.ceil(self._setup.args.total_timesteps / self._batch)
+        if updates >= FEW_UPDATES or self._state.envs.whole_episodes:
+            return []
+        advice = "to learn more, raise --total-timesteps, or lower --num-envs or --num-steps"
+        return [f"at {self._batch:,} steps a rollout, the run ends at about update {updates}: {advice}"]
 
     def _do_what_is_due(self) -> None:
         schedule, records = self._schedule, self._records
@@ -147,7 +159,8 @@ class Supervisor:
             self._stop_reason = reason or self._goal_reached()  # never by the clock
         if schedule.update >= self._next_peek and records and not records.diagnosis.first_returns:
             self._next_peek = schedule.update + 1 + schedule.update // 4
-            records.diagnosis.note_first_returns(self._episodes)
+            own_steps = (schedule.step - schedule.first_step) // self._ranks.size
+            records.diagnosis.note_first_returns(self._episodes, own_steps)
         if is_due or self._stop_reason:
             self._log()
         if schedule.step >= schedule.next_keep:
