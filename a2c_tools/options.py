@@ -1,6 +1,7 @@
 """What the tools' command lines have in common."""
 
 import argparse
+import re
 from typing import NoReturn
 
 from a2c_runtime.errors import UserError
@@ -12,6 +13,7 @@ MOST_COUNT, MOST_FEW = 10**9, 10_000
 class Parser(argparse.ArgumentParser):
     def __init__(self, tool: str, description: str | None, epilog: str) -> None:
         super().__init__(f"a2c-tools {tool}", description=description, epilog=epilog, allow_abbrev=False)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # before Python 3.14, -1e-3 would be taken for a flag
         self.add_argument("--script", metavar="FILE", help="your copy of a2c_vec.py, if the runs are its")
 
     def error(self, message: str) -> NoReturn:

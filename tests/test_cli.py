@@ -104,6 +104,8 @@ def test_a_copy_can_add_settings_of_other_types():
         (["--learning-rat", "1"], "did you mean --learning-rate?"),
         (["--no-norm-ob"], "did you mean --no-norm-obs?"),
         (["CartPole-v1"], "--vector takes one value"),
+        (["--num-envs", "1.5"], "--num-envs must be a whole number"),
+        (["--hidden-sizes", "64x64"], "--hidden-sizes"),
         (["--gamma", "1.5"], "--gamma must be between 0 and 1"),
         (["--gamma", "nan"], "--gamma must be a number"),
         (["--gamma"], "--gamma takes one value"),
@@ -135,8 +137,9 @@ def test_a_copy_can_add_settings_of_other_types():
         (["--config", "nowhere.json"], "cannot read nowhere.json"),
     ],
 )
-def test_a_mistake_gets_one_line_and_leaves_no_run(argv, words):
+def test_a_mistake_gets_one_line_and_leaves_no_run(argv, words, capsys):
     assert words in refusal(trainer, "--vector", "sync", *argv)
+    assert not capsys.readouterr().err
     assert not list(Path().iterdir())
 
 

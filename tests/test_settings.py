@@ -148,7 +148,7 @@ class Edited(Args):
     learning_rate: float = 0.25
     algo_defaults: ClassVar = {"ppo": {"learning_rate": 0.5, "clip_coef": 0.3}}
     image_defaults: ClassVar = {"learning_rate": 0.125}
-    only_with: ClassVar = {
+    only_with: ClassVar = Args.only_with | {
         "clip_coef": {"algo": "ppo"},
         "n_step": {"advantage": "n-step", "value_target": "n-step"},
         "log_std": {"continuous_actions": True},
@@ -182,6 +182,9 @@ def test_a_subclasses_own_default_beats_the_algorithms():
     [
         ({"clip_coef": Args.clip_coef}, {"algo": "ppo"}, "--clip-coef has no effect without --algo ppo"),
         ({"n_step": 3}, {"value_target": "n-step"}, "without --advantage n-step or --value-target n-step"),
+        ({"vf_coef": 2, "algo": "reinforce"}, {"algo": "ppo"}, "--vf-coef has no effect without --algo a2c or"),
+        ({"num_steps": 5, "advantage": "monte-carlo"}, {"advantage": "td"}, "--num-steps has no effect where"),
+        ({"num_steps": 5, "value_target": "monte-carlo"}, {"value_target": "td"}, "--num-steps has no effect where"),
         ({"bf16": True}, {"has_images": True}, "--bf16 has no effect without a CNN"),
         ({"wandb_entity": "us"}, {"track": True}, "--wandb-entity has no effect without --track"),
         ({"eval_every": 5, "eval_episodes": 0}, {"eval_episodes": 1}, "--eval-every has no effect"),

@@ -67,6 +67,7 @@ def test_a_state_gets_its_distribution_and_its_value_in_reward_units(capsys):
 def test_a_continuous_policy_is_told_in_the_envs_units(capsys):
     folder = train(env_id="Pendulum-v1", total_timesteps=1, learning_rate=0, log_std=-1, runner="eager").run_dir
     answer = report(capsys, folder, "--state", "[1, 0, -1e-3]")
+    assert answer == report(capsys, folder, "--state", "1", "0", "-1e-3")
     assert answer["distribution"] == [pytest.approx({"mean": answer["action"][0], "std": 2 * np.exp(-1)}, abs=1e-6)]
     tool("evaluate", folder, "--state", "1", "0", "-0.5")
     assert "std 0.7358" in capsys.readouterr().out

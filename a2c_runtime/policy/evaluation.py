@@ -51,7 +51,8 @@ class Scores(NamedTuple):
                 f"each is scored as if it had gone on to {limit}"
             )
         if played < asked:
-            lines.append(f"no episode ended, so the other {asked - played} were not played: give the env a time limit")
+            advice = f"give the env a time limit within {limit}, or raise that"
+            lines.append(f"no episode ended, so only {played} of {asked} were played: {advice}")
         return lines
 
 

@@ -170,13 +170,12 @@ def _try_evaluation(args: RunArgs, evaluation: EvalEnv, envs: Envs) -> None:
 def rollout_length(setup: Setup, whole_episodes: bool) -> int:
     args = setup.args
     if whole_episodes and not setup.envs.time_limit:
-        raise UserError(
-            f"whole-episode returns need a time limit and {args.env_id} has none: pass --max-episode-steps, or use GAE"
-        )
+        raise UserError(f"whole-episode returns need a time limit and {args.env_id} has none: pass --max-episode-steps")
     length: Any = setup.envs.time_limit if whole_episodes else args.num_steps
     if args.num_minibatches > (steps := length * args.num_envs):
         raise UserError(
-            f"--num-minibatches {args.num_minibatches} is more than the {steps} steps of a rollout: lower it"
+            f"--num-minibatches {args.num_minibatches} is more than the {steps} steps of a rollout: "
+            "lower it, or raise --num-envs or --num-steps"
         )
     return length
 

@@ -24,7 +24,9 @@ def without_effect(args: RunArgs, chosen: Collection[str], facts: dict[str, bool
 def _of_runs(args: RunArgs, has_images: bool) -> dict[str, str]:
     on_gpu = args.device != "cpu" if args.device else args.cuda
     evaluates = args.eval_episodes or args.capture_video
+    estimators = getattr(args, "advantage", None), getattr(args, "value_target", None)
     rules = [
+        (("num_steps",), "monte-carlo" in estimators, "where a rollout is whole episodes"),
         (("bf16",), not has_images, "without a CNN, and this env gives no images"),
         (("tf32",), not on_gpu, "without --cuda"),
         (("cuda",), args.device == "cpu", "with --device cpu"),

@@ -142,7 +142,8 @@ def _from_words(name: str, words: list[str], kind: Any) -> Any:
     one_flag = make_dataclass("OneFlag", [("value", kind)], repr=False, eq=False)
     try:
         markers = (tyro.conf.FlagConversionOff,)
-        parsed: Any = tyro.cli(one_flag, args=argv, config=markers, console_outputs=False, add_help=False)
+        with contextlib.redirect_stderr(io.StringIO()):  # some of its messages come whatever console_outputs says
+            parsed: Any = tyro.cli(one_flag, args=argv, config=markers, add_help=False)
     except SystemExit:
         checked(name, list(map(literal, words)) if is_list else literal(words[0]), kind)  # says what it must be
         raise UserError(f"{flag(name)} cannot be {' '.join(words)!r}: see --help") from None

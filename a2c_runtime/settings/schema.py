@@ -160,6 +160,7 @@ class RunArgs(metaclass=_NotesChoices):
     only_with: ClassVar[dict[str, dict[str, Any]]] = {
         **dict.fromkeys(["clip_coef", "final_clip_coef", "clip_vloss", "target_kl"], {"algo": "ppo"}),
         **dict.fromkeys(["log_std", "noise_correlation"], {"continuous_actions": True}),
+        **dict.fromkeys(["vf_coef", "critic_learning_rate"], {"algo": ("a2c", "ppo")}),
         "gae_lambda": {"advantage": "gae", "value_target": "gae"},
         "n_step": {"advantage": "n-step", "value_target": "n-step"},
     }
