@@ -28,7 +28,7 @@ def godot(quick: bool) -> RoundSuite:
             Contender(OURS, "ours:speed", kwargs | game),
             Contender(CLIENT, "godot:client_speed", kwargs, THREADS),
         ]
-    return RoundSuite(cells, SPEED, [(OURS, CLIENT)], rounds=1 if quick else 3)
+    return RoundSuite(cells, SPEED, [(OURS, CLIENT)], rounds=1 if quick else 5)
 
 
 def client_options() -> dict[str, Any]:

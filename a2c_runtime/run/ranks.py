@@ -52,9 +52,9 @@ class Ranks:
         packed = torch.cat([part.reshape(-1) for part in parts])
         with _together():
             if packed.is_cpu and packed.nbytes * self.size <= MOST_BYTES_GATHERED:
-                everyones = packed.new_empty(self.size * len(packed))
-                dist.all_gather_into_tensor(everyones, packed)
-                packed = everyones.view(self.size, -1).sum(0)
+                everyones = packed.new_empty(self.size, len(packed))
+                dist.all_gather(list(everyones), packed)
+                packed = everyones.sum(0)
             else:
                 dist.all_reduce(packed)
         totals = packed.split([part.numel() for part in parts])
